@@ -1,0 +1,1 @@
+"""Keeps PyTorch training alive when the GPU runs out of memory."""

@@ -1,0 +1,80 @@
+"""Dispatch modes: the only place from which Python sees every operator, backward's included."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.utils import _python_dispatch
+
+
+class OperatorMode(_python_dispatch.TorchDispatchMode):
+    """A dispatch mode that leaves `torch.compile` and version counters as they are without it."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.run(func, args, kwargs or {})
+
+    def run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+
+def mode_depth() -> int:
+    return torch._C._len_torch_dispatch_stack()
+
+
+@contextmanager
+def modes_above_lifted(depth: int) -> Iterator[None]:
+    """Take off the modes above `depth`, so that one of ours can enter or leave beneath a user's `with`."""
+    lifted = [_python_dispatch._pop_mode() for _ in range(mode_depth() - depth)]
+    try:
+        yield
+    finally:
+        for mode in reversed(lifted):
+            _python_dispatch._push_mode(mode)
+
+
+def operator_name(operator: Any) -> str:
+    """`"add_"` for `aten.add_.Tensor`."""
+    return str(operator.__name__).split(".")[0]
+
+
+def named_arguments(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments that were passed, under their names in the operator's schema."""
+    schema = getattr(operator, "_schema", None)
+    names = [argument.name for argument in schema.arguments] if schema else []
+    return {**dict(zip(names, args, strict=False)), **kwargs}
+
+
+def written_tensors(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    """The tensors that the operator changes in place, by its schema."""
+    schema = getattr(operator, "_schema", None)
+    if schema is None or not schema.is_mutable:
+        return []
+    passed = named_arguments(operator, args, kwargs)
+    return tensors_in([passed.get(a.name) for a in schema.arguments if a.alias_info and a.alias_info.is_write])
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    """The tensors among an operator's arguments or results."""
+    if isinstance(value, torch.Tensor):
+        return [value]
+    if isinstance(value, (list, tuple)):
+        return [tensor for item in value for tensor in tensors_in(item)]
+    return []
+
+
+def version(tensor: torch.Tensor) -> int:
+    """How many in-place writes the tensor has had. Inference tensors keep no count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1

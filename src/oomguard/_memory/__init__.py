@@ -1,0 +1,1 @@
+"""Recognise errors, read the device, and work out who holds its memory."""

@@ -1,0 +1,92 @@
+"""The one interface through which the guard reads memory and moves tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A device's memory at one moment, in bytes."""
+
+    capacity: int  # the most that this process's tensors can take now
+    allocated: int
+    fragmented: int = 0  # reserved by the allocator, in pieces that it can't hand out or give back
+    other_processes: int = 0
+    process_ids: tuple[int, ...] = ()  # of those other processes, where known
+
+
+class Device:
+    """A device with no readings and no host memory behind it, such as a plain CPU. Subclasses add both."""
+
+    has_host = False
+
+    def __init__(self, where: torch.device) -> None:
+        self.where = where
+
+    def reading(self) -> Reading | None:
+        """Asks the driver, so it is for use after an OOM only."""
+        return None
+
+    def allocated(self) -> int | None:
+        """Cheap enough for every step, and never synchronises."""
+        return None
+
+    def peak(self) -> int | None:
+        """The most that was allocated since `reset_peak`."""
+        return None
+
+    def reset_peak(self) -> None:
+        return
+
+    def free_cache(self) -> None:
+        return
+
+    def healthy(self) -> bool:
+        """Whether the device still works after an ambiguous error."""
+        return True
+
+    def holds(self, tensor: torch.Tensor) -> bool:
+        """Whether the tensor takes this device's memory, or will when it is next used."""
+        return tensor.device == self.where
+
+    def to_host(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A detached copy in host memory with the same layout, ready to read. Takes no device memory."""
+        return tensor.detach().clone()
+
+    def to_device(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A detached copy on the device of a tensor in host memory."""
+        return tensor.detach().to(self.where, copy=True)
+
+    def prefetch(self, tensors: Sequence[torch.Tensor]) -> Callable[[], list[torch.Tensor]]:
+        """Start `to_device` on each tensor beside the running compute. Call the result to get the copies."""
+        copies = [self.to_device(tensor) for tensor in tensors]
+        return lambda: copies
+
+    def host_available(self) -> int | None:
+        """Host bytes that can be taken without waking the kernel's OOM killer."""
+        return None
+
+    def paging_problem(self) -> str | None:
+        """Why `paged_zeros` doesn't work here, or None if it does."""
+        return f"paging needs a CUDA device, and this is {self.where.type}"
+
+    def paged_zeros(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        """Memory for bitsandbytes' kernels that the driver moves to the host when the device is full."""
+        raise RuntimeError(self.paging_problem())
+
+    def stop_spilling(self) -> Callable[[], None] | None:
+        """Where the driver would spill to system RAM in silence, cap the allocator and return the undo."""
+        return None
+
+
+# The innermost `limit_memory` block on a CPU is last.
+simulated: list[Device] = []
+
+
+def device_for(where: torch.device) -> Device:
+    """The device behind tensors that live at `where`."""
+    return simulated[-1] if simulated and where.type == "cpu" else Device(where)

@@ -1,0 +1,42 @@
+"""Retry a call, or each operator in a block, after making room for it."""
+
+from __future__ import annotations
+
+import itertools
+import traceback
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from oomguard._internals.dispatch import OperatorMode
+from oomguard._memory.errors import classify
+
+T = TypeVar("T")
+
+# Called with the error and the number of earlier tries. Makes room and returns, or raises.
+Relieve = Callable[[BaseException, int], None]
+
+
+def retrying(call: Callable[[], T], relieve: Relieve) -> T:
+    """Run `call`, which must change nothing when it fails, until it fits or `relieve` gives up."""
+    for tries in itertools.count():
+        try:
+            return call()
+        except Exception as error:
+            if classify(error) is None:
+                raise
+            traceback.clear_frames(error.__traceback__)
+            relieve(error, tries)
+    raise AssertionError("unreachable")
+
+
+class RetryOperators(OperatorMode):
+    """Finishes code in place: an operator allocates before it writes, so one that fails can run again."""
+
+    def __init__(self, relieve: Relieve) -> None:
+        super().__init__()
+        self.relieve = relieve
+        self.operators = 0
+
+    def run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.operators += 1
+        return retrying(lambda: operator(*args, **kwargs), self.relieve)

@@ -1,0 +1,1 @@
+"""One training step: slice and merge, loss weights, rollback, finishing in place."""
