@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -81,6 +82,11 @@ class Device:
     def stop_spilling(self) -> Callable[[], None] | None:
         """Where the driver would spill to system RAM in silence, cap the allocator and return the undo."""
         return None
+
+
+def outside_inference() -> AbstractContextManager[object]:
+    """For copies that outlive a validation pass: a tensor made in inference mode can't be trained with."""
+    return torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext()
 
 
 # The innermost `limit_memory` block on a CPU is last.

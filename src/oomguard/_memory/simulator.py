@@ -1,0 +1,245 @@
+"""Makes the CPU behave like a card of a given size."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Literal
+
+import torch
+
+from oomguard._internals.dispatch import OperatorMode, named_arguments, tensors_in, written_tensors
+from oomguard._internals.storage import call_keeping_versions, dense_parts, faking, storages_of, traits_of
+from oomguard._memory.device import Device, Reading, outside_inference, simulated
+from oomguard._memory.errors import cuda_style_error
+from oomguard._memory.host import host_available
+from oomguard._patches import Undo, patch, undo_all
+
+Storage = torch.UntypedStorage
+Place = Literal["device", "host", "paged"]
+
+# Storages that no simulator counts, by id. Shared, because a tensor stays on the host when its block ends.
+_elsewhere: dict[int, tuple[Place, weakref.ref[Storage]]] = {}
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=simulated.clear)  # a DataLoader's workers use no device memory
+
+
+class _Transfer(threading.local):
+    """Where the tensor that a simulator is now making belongs, whatever it is made from."""
+
+    to: Place | None = None
+
+
+transfer = _Transfer()
+
+
+class Simulator(Device):
+    """Counts CPU storages from their creation or first use until they are freed, and refuses to pass `limit`."""
+
+    has_host = True
+
+    def __init__(self, limit: int) -> None:
+        super().__init__(torch.device("cpu"))
+        self.limit = limit
+        self.high_water = 0  # never reset, unlike `peak()`
+        self.mixed: list[str] = []  # operators given both host and device tensors, which would fail on a GPU
+        self._counted: dict[int, tuple[int, weakref.ref[Storage]]] = {}
+        self._allocated = 0
+        self._peak = 0
+        self._thread = threading.get_ident()
+        self._fake = faking()
+
+    @contextmanager
+    def running(self) -> Iterator[Simulator]:
+        resize = Storage.resize_
+
+        def counted_resize(storage: Storage, size: int) -> Any:
+            # FSDP2 frees and refills its weights this way, and no dispatch mode sees it.
+            counts = self._rules() and _place(storage) == "device"
+            counts = counts and (storage.device.type == "cpu" or id(storage) in self._counted)
+            if counts and size > storage.nbytes():
+                self._require(size - self._size_counted(storage))
+            result = resize(storage, size)
+            if counts or id(storage) in self._counted:
+                self._count([storage])
+            return result
+
+        simulated.append(self)
+        undos = [patch(Storage, "resize_", counted_resize)]
+        try:
+            with _Counting(self):
+                yield self
+        finally:
+            undo_all(undos)
+            simulated[:] = [other for other in simulated if other is not self]
+
+    def reading(self) -> Reading:
+        return Reading(capacity=self.limit, allocated=self._allocated)
+
+    def allocated(self) -> int:
+        return self._allocated
+
+    def peak(self) -> int:
+        return self._peak
+
+    def reset_peak(self) -> None:
+        self._peak = self._allocated
+
+    def holds(self, tensor: torch.Tensor) -> bool:
+        return any(_place(storage) == "device" for storage in _cpu_storages([tensor]))
+
+    def to_host(self, tensor: torch.Tensor) -> torch.Tensor:
+        return self._make("host", lambda: tensor.detach().clone())
+
+    def to_device(self, tensor: torch.Tensor) -> torch.Tensor:
+        return self._make("device", lambda: tensor.detach().clone())
+
+    def host_available(self) -> int:
+        return sys.maxsize if self._fake or faking() else host_available()
+
+    def paging_problem(self) -> None:
+        return None
+
+    def paged_zeros(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        return self._make("paged", lambda: torch.zeros(tuple(shape), dtype=dtype, device=self.where))
+
+    def _make(self, place: Place, make: Callable[[], torch.Tensor]) -> torch.Tensor:
+        before, transfer.to = transfer.to, place
+        try:
+            with outside_inference():
+                tensor = make()
+        finally:
+            transfer.to = before
+        if place != "device":
+            _put(storages_of(tensor), place)
+        return tensor
+
+    def _rules(self) -> bool:
+        # gloo's threads inherit the mode, but what they allocate is not the device's.
+        return bool(simulated) and simulated[-1] is self and threading.get_ident() == self._thread
+
+    def run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run an operator as a GPU would: if it fails for memory, it has had no effect."""
+        if not self._rules() or transfer.to in ("host", "paged") or getattr(operator, "namespace", "") == "prim":
+            return call_keeping_versions(operator, args, kwargs)
+        traits = traits_of(operator)
+        inputs = tensors_in([args, list(kwargs.values())])
+        used = _cpu_storages(inputs)
+        on_host, borrowed = self._host_inputs(traits.name, inputs, args) if _elsewhere else (False, 0)
+        if traits.reads and not on_host:
+            self._require(self._growth(used) + borrowed)
+            self._count(used)
+
+        # The size of the results is known only afterwards, so whatever else the operator did has to be undone.
+        undos = _note_side_effects(operator, args, kwargs)
+        result = call_keeping_versions(operator, args, kwargs)
+        known = {id(storage) for storage in used}
+        made = [s for s in _cpu_storages(tensors_in(result)) if id(s) not in known] if traits.name != "set_" else []
+        if on_host:
+            _put(made, "host")
+            return result
+        if traits.writes and traits.reads:
+            made += _cpu_storages(written_tensors(operator, args, kwargs))  # they may have grown
+        if undos is not None:
+            try:
+                self._require(self._growth(made) + borrowed)
+            except torch.OutOfMemoryError:
+                del result, made  # the traceback keeps this frame
+                undo_all(undos)
+                raise
+        self._count(made, borrowed)
+        return result
+
+    def _host_inputs(self, name: str, inputs: list[torch.Tensor], args: tuple[Any, ...]) -> tuple[bool, int]:
+        """Whether the operator runs on the host, and if not, the bytes of host inputs that it would need copied."""
+        host, device = [], []
+        for tensor in inputs:
+            (host if _on_host(tensor) else device).append(tensor)
+        if not host or transfer.to == "device":
+            return False, 0
+        if name in ("copy_", "_foreach_copy_"):
+            return all(map(_on_host, tensors_in(args[0]))), 0
+        if not any(tensor.dim() for tensor in device):
+            return True, 0
+        borrowed = sum(tensor.numel() * tensor.element_size() for tensor in host if tensor.dim())
+        if borrowed and name not in ("set_", "_has_compatible_shallow_copy_type", "is_same_size"):
+            self.mixed.append(name)
+            return False, borrowed
+        return False, 0
+
+    def _size_counted(self, storage: Storage) -> int:
+        entry = self._counted.get(id(storage))
+        return entry[0] if entry else 0
+
+    def _growth(self, storages: list[Storage]) -> int:
+        return sum({id(s): s.nbytes() - self._size_counted(s) for s in storages if id(s) not in _elsewhere}.values())
+
+    def _require(self, nbytes: int) -> None:
+        if nbytes > 0 and self._allocated + nbytes > self.limit:
+            raise cuda_style_error(nbytes, self.limit, self._allocated, "Simulated by oomguard's limit_memory.")
+
+    def _count(self, storages: list[Storage], temporary: int = 0) -> None:
+        for storage in storages:
+            key, size = id(storage), storage.nbytes()
+            entry = self._counted.get(key)
+            if key not in _elsewhere and (entry is None or entry[0] != size):
+                before, watch = entry or (0, weakref.ref(storage, functools.partial(self._release, key)))
+                self._counted[key] = size, watch
+                self._allocated += size - before
+        self._peak = max(self._peak, self._allocated + temporary)
+        self.high_water = max(self.high_water, self._peak)
+
+    def _release(self, key: int, _: object) -> None:
+        size = self._counted.pop(key)[0]
+        self._allocated -= size
+
+
+class _Counting(OperatorMode):
+    def __init__(self, simulator: Simulator) -> None:
+        super().__init__()
+        self.simulator = simulator
+
+    def run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self.simulator.run(operator, args, kwargs)
+
+
+def _cpu_storages(tensors: Iterable[torch.Tensor]) -> list[Storage]:
+    return [part.untyped_storage() for tensor in tensors for part in dense_parts(tensor) if part.device.type == "cpu"]
+
+
+def _place(storage: Storage) -> Place:
+    entry = _elsewhere.get(id(storage))
+    return entry[0] if entry else "device"
+
+
+def _on_host(tensor: torch.Tensor) -> bool:
+    return any(_place(storage) == "host" for storage in storages_of(tensor))
+
+
+def _put(storages: list[Storage], place: Place) -> None:
+    for storage in storages:
+        # `pop` takes the dead reference as its default.
+        _elsewhere[id(storage)] = place, weakref.ref(storage, functools.partial(_elsewhere.pop, id(storage)))
+
+
+def _note_side_effects(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Undo] | None:
+    """Calls that take back what the operator is about to do besides giving results, or None if nothing can."""
+    traits = traits_of(operator)
+    normalises = "batch_norm" in traits.name or traits.name == "instance_norm"
+    if traits.collective or (traits.writes and not normalises):
+        return None
+    undos: list[Undo] = []
+    if traits.seeded and not faking():
+        generator = named_arguments(operator, args, kwargs).get("generator") or torch.default_generator
+        undos.append(functools.partial(generator.set_state, generator.get_state()))
+    if normalises and "backward" not in traits.name:  # most schemas don't declare these writes
+        passed = named_arguments(operator, args, kwargs)
+        for statistic in tensors_in([passed.get("running_mean"), passed.get("running_var")]):
+            undos.append(functools.partial(statistic.copy_, statistic.clone()))
+    return undos
