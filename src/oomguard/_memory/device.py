@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -60,7 +61,8 @@ class Device:
 
     def to_device(self, tensor: torch.Tensor) -> torch.Tensor:
         """A detached copy on the device of a tensor in host memory."""
-        return tensor.detach().to(self.where, copy=True)
+        with outside_inference():
+            return tensor.detach().to(self.where, copy=True)
 
     def prefetch(self, tensors: Sequence[torch.Tensor]) -> Callable[[], list[torch.Tensor]]:
         """Start `to_device` on each tensor beside the running compute. Call the result to get the copies."""
@@ -84,6 +86,26 @@ class Device:
         return None
 
 
+class OtherAccelerator(Device):
+    """MPS or XPU: readings, and nothing moved to the host."""
+
+    def reading(self) -> Reading | None:
+        try:
+            if self.where.type == "mps":
+                return Reading(torch.mps.recommended_max_memory(), self.allocated())
+            free = torch.xpu.mem_get_info(self.where)[0]
+            return Reading(free + torch.xpu.memory_reserved(self.where), self.allocated())
+        except RuntimeError:
+            return None  # some of Intel's drivers don't say what is free
+
+    def allocated(self) -> int:
+        on_mps = self.where.type == "mps"
+        return torch.mps.current_allocated_memory() if on_mps else torch.xpu.memory_allocated(self.where)
+
+    def free_cache(self) -> None:
+        torch.get_device_module(self.where).empty_cache()
+
+
 def outside_inference() -> AbstractContextManager[object]:
     """For copies that outlive a validation pass: a tensor made in inference mode can't be trained with."""
     return torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext()
@@ -95,4 +117,18 @@ simulated: list[Device] = []
 
 def device_for(where: torch.device) -> Device:
     """The device behind tensors that live at `where`."""
-    return simulated[-1] if simulated and where.type == "cpu" else Device(where)
+    if where.type == "cpu":
+        return simulated[-1] if simulated else _real_device(where)
+    if where.index is None and where.type in ("cuda", "xpu", "mps"):  # a tensor's device always has one
+        index = 0 if where.type == "mps" else torch.get_device_module(where).current_device()
+        where = torch.device(where.type, index)
+    return _real_device(where)
+
+
+@functools.cache
+def _real_device(where: torch.device) -> Device:
+    if where.type == "cuda" and torch.cuda.is_available():  # fake tensors can claim a GPU that isn't there
+        from oomguard._memory.cuda import CudaDevice
+
+        return CudaDevice(where)
+    return OtherAccelerator(where) if where.type in ("mps", "xpu") else Device(where)

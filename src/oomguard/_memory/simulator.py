@@ -14,7 +14,7 @@ from typing import Any, Literal
 import torch
 
 from oomguard._internals.dispatch import OperatorMode, named_arguments, tensors_in, written_tensors
-from oomguard._internals.storage import call_keeping_versions, dense_parts, faking, storages_of, traits_of
+from oomguard._internals.storage import Traits, call_keeping_versions, dense_parts, faking, storages_of, traits_of
 from oomguard._memory.device import Device, Reading, outside_inference, simulated
 from oomguard._memory.errors import cuda_style_error
 from oomguard._memory.host import host_available
@@ -131,7 +131,7 @@ class Simulator(Device):
         traits = traits_of(operator)
         inputs = tensors_in([args, list(kwargs.values())])
         used = _cpu_storages(inputs)
-        on_host, borrowed = self._host_inputs(traits.name, inputs, args) if _elsewhere else (False, 0)
+        on_host, borrowed = self._host_inputs(traits, inputs, args) if _elsewhere else (False, 0)
         if traits.reads and not on_host:
             self._require(self._growth(used) + borrowed)
             self._count(used)
@@ -156,22 +156,19 @@ class Simulator(Device):
         self._count(made, borrowed)
         return result
 
-    def _host_inputs(self, name: str, inputs: list[torch.Tensor], args: tuple[Any, ...]) -> tuple[bool, int]:
+    def _host_inputs(self, traits: Traits, inputs: list[torch.Tensor], args: tuple[Any, ...]) -> tuple[bool, int]:
         """Whether the operator runs on the host, and if not, the bytes of host inputs that it would need copied."""
-        host, device = [], []
-        for tensor in inputs:
-            (host if _on_host(tensor) else device).append(tensor)
+        host = [tensor for tensor in inputs if _on_host(tensor)]
         if not host or transfer.to == "device":
             return False, 0
-        if name in ("copy_", "_foreach_copy_"):
+        if traits.name in ("copy_", "_foreach_copy_"):
             return all(map(_on_host, tensors_in(args[0]))), 0
-        if not any(tensor.dim() for tensor in device):
+        if not traits.reads or not any(tensor.dim() and not _on_host(tensor) for tensor in inputs):
             return True, 0
         borrowed = sum(tensor.numel() * tensor.element_size() for tensor in host if tensor.dim())
-        if borrowed and name not in ("set_", "_has_compatible_shallow_copy_type", "is_same_size"):
-            self.mixed.append(name)
-            return False, borrowed
-        return False, 0
+        if borrowed:
+            self.mixed.append(traits.name)
+        return False, borrowed
 
     def _size_counted(self, storage: Storage) -> int:
         entry = self._counted.get(id(storage))
@@ -234,7 +231,7 @@ def _note_side_effects(operator: Any, args: tuple[Any, ...], kwargs: dict[str, A
     normalises = "batch_norm" in traits.name or traits.name == "instance_norm"
     if traits.collective or (traits.writes and not normalises):
         return None
-    undos: list[Undo] = []
+    undos: list[Callable[[], Any]] = []
     if traits.seeded and not faking():
         generator = named_arguments(operator, args, kwargs).get("generator") or torch.default_generator
         undos.append(functools.partial(generator.set_state, generator.get_state()))

@@ -54,8 +54,8 @@ def inject_oom(
 def _injecting(step: int, phase: str, above: int | None, times: int) -> Iterator[Injection]:
     injection = Injection(step, phase, above, times)
     with ExitStack() as stack:
-        stack.enter_context(register_optimizer_step_pre_hook(injection.updates.begin))
-        stack.enter_context(register_optimizer_step_post_hook(injection.updates.end))
+        stack.enter_context(register_optimizer_step_pre_hook(torch.compiler.disable(injection.updates.begin)))
+        stack.enter_context(register_optimizer_step_post_hook(torch.compiler.disable(injection.updates.end)))
         if above is not None:
             stack.enter_context(register_module_forward_pre_hook(injection.rows.enter))
             stack.enter_context(register_module_forward_hook(injection.rows.leave, always_call=True))
@@ -154,7 +154,6 @@ class _Updates:
             return (args[0], functools.partial(_call_closure, args[1]), *args[2:]), kwargs
         return None
 
-    @torch.compiler.disable
     def end(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
         if sum(code is OPTIMIZER_STEP for code in running_code()) <= 1:  # not a step inside a wrapper's step
             self.completed += 1

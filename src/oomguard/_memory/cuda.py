@@ -1,0 +1,266 @@
+"""A real GPU, through PyTorch's CUDA or ROCm allocator."""
+
+from __future__ import annotations
+
+import functools
+import os
+import platform
+import subprocess
+import sys
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from oomguard._memory.device import Device, Reading, outside_inference
+from oomguard._memory.host import host_available
+from oomguard._patches import Undo
+
+MIB = 2**20
+_OWN_OVERHEAD = 1024 * MIB  # about the most that a context and its libraries take outside the allocator
+_SPILL_MARGIN = 256 * MIB  # left for those libraries when the allocator is capped
+
+# bitsandbytes ends the process where managed memory doesn't work, so a child finds out.
+_PAGING_PROBE = """
+import sys, torch, bitsandbytes.functional as F
+torch.cuda.set_device(int(sys.argv[1]))
+paged = F.get_paged(2**20, dtype=torch.uint8, device=torch.device("cuda", int(sys.argv[1])))
+F.fill(paged, 1)
+F.prefetch_tensor(paged)
+torch.cuda.synchronize()
+assert bool(paged.all()), "a kernel's writes to managed memory were lost"
+"""
+
+
+class CudaDevice(Device):
+    has_host = True
+
+    def __init__(self, where: torch.device) -> None:
+        super().__init__(where)
+        self._pinning = Pinning()
+        self._block_peaks: dict[object, int] = {}  # of the `limited` blocks in progress
+        self._others: tuple[int, tuple[int, tuple[int, ...]]] | None = None
+
+    def _statistic(self, name: str, which: str = "current") -> int:
+        # `memory_allocated` would flatten and sort every statistic first.
+        statistics = torch.cuda.memory_stats_as_nested_dict(self.where)
+        return int(statistics[name]["all"][which]) if statistics else 0
+
+    def reading(self) -> Reading | None:
+        try:
+            free, total = torch.cuda.mem_get_info(self.where)
+        except RuntimeError:
+            return None  # the context is broken, or there was no room to make one
+        reserved = self._statistic("reserved_bytes")
+        allowed = int(total * torch.cuda.get_per_process_memory_fraction(self.where))
+        return Reading(
+            min(free + reserved, allowed),
+            self.allocated(),
+            self._statistic("inactive_split_bytes"),
+            *self._other_processes(total - free - reserved),
+        )
+
+    def _other_processes(self, outside: int) -> tuple[int, tuple[int, ...]]:
+        if outside <= _OWN_OVERHEAD:
+            return 0, ()
+        level = outside // (64 * MIB)
+        if self._others is None or self._others[0] != level:  # nvidia-smi is slow, so ask only after a change
+            self._others = level, other_processes(self._process_listing(), outside, os.getpid())
+        return self._others[1]
+
+    def _process_listing(self) -> str:
+        card = f"--id=GPU-{torch.cuda.get_device_properties(self.where).uuid}"
+        query = ["nvidia-smi", card, "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
+        try:
+            return subprocess.run(query, capture_output=True, text=True, timeout=10, check=True).stdout
+        except (OSError, subprocess.SubprocessError):
+            return ""
+
+    def allocated(self) -> int:
+        return self._statistic("allocated_bytes")
+
+    def peak(self) -> int:
+        return self._statistic("allocated_bytes", "peak")
+
+    def reset_peak(self) -> None:
+        """PyTorch keeps one watermark, so this also resets `torch.cuda.max_memory_allocated`."""
+        peak = self.peak()
+        self._block_peaks = {block: max(earlier, peak) for block, earlier in self._block_peaks.items()}
+        if torch.cuda.is_initialized():
+            torch.cuda.reset_peak_memory_stats(self.where)
+
+    def free_cache(self) -> None:
+        with torch.cuda.device(self.where):
+            torch.cuda.empty_cache()
+
+    def healthy(self) -> bool:
+        try:
+            torch.cuda.synchronize(self.where)
+        except RuntimeError:
+            return False
+        return True
+
+    def to_host(self, tensor: torch.Tensor) -> torch.Tensor:
+        if getattr(tensor, "is_paged", False):
+            torch.cuda.synchronize(self.where)  # it passes for a CPU tensor, so a copy wouldn't wait for kernels
+        with outside_inference():
+            tensor = tensor.detach()
+            if not _is_plain(tensor):
+                return tensor.to("cpu", copy=True)
+            return copy_without_staging(self._pinning.empty_like(tensor), tensor)
+
+    def prefetch(self, tensors: Sequence[torch.Tensor]) -> Callable[[], list[torch.Tensor]]:
+        if not all(_is_plain(tensor.detach()) for tensor in tensors):
+            return super().prefetch(tensors)
+        with outside_inference():
+            # Allocated on the compute stream: the allocator keeps each stream's cache apart.
+            copies = [torch.empty_like(tensor.detach(), device=self.where) for tensor in tensors]
+            side = self._side_stream
+            side.wait_stream(torch.cuda.current_stream(self.where))  # queued kernels may still use those blocks
+            with torch.cuda.stream(side):
+                for copy, tensor in zip(copies, tensors, strict=True):
+                    copy.copy_(tensor.detach(), non_blocking=True)
+                    copy.record_stream(side)  # in case it is dropped before anyone waits for it
+            done = side.record_event()
+
+        def wait() -> list[torch.Tensor]:
+            torch.cuda.current_stream(self.where).wait_event(done)
+            return copies
+
+        return wait
+
+    @functools.cached_property
+    def _side_stream(self) -> Any:
+        return torch.cuda.Stream(self.where)
+
+    def host_available(self) -> int:
+        return max(0, host_available() - self._pinning.allowance)
+
+    def paging_problem(self) -> str | None:
+        return probe_paging(self.where.index)
+
+    def paged_zeros(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        """PyTorch takes the result for a CPU tensor: only `copy_` and bitsandbytes can mix it with the GPU's."""
+        if problem := self.paging_problem():
+            raise RuntimeError(problem)
+        from bitsandbytes.functional import get_paged
+
+        with torch.cuda.device(self.where), outside_inference():
+            torch.cuda.synchronize(self.where)  # some systems forbid touching managed memory while kernels run
+            paged: torch.Tensor = get_paged(*shape, dtype=dtype, device=self.where)
+            return paged.zero_()
+
+    def stop_spilling(self) -> Undo | None:
+        reading = self.reading() if driver_spills(sys.platform, platform.release()) else None
+        if reading is None:
+            return None
+        room = torch.cuda.mem_get_info(self.where)[0] + self._statistic("reserved_bytes") - _SPILL_MARGIN
+        # A lower cap that the user has set already stands, and an OOM under it is not ours.
+        return self._cap(room) if 0 < room < reading.capacity else None
+
+    def _cap(self, nbytes: int) -> Undo:
+        before = torch.cuda.get_per_process_memory_fraction(self.where)
+        total = torch.cuda.mem_get_info(self.where)[1]
+        torch.cuda.set_per_process_memory_fraction(min(1.0, nbytes / total), self.where)
+        return lambda: torch.cuda.set_per_process_memory_fraction(before, self.where)
+
+    @contextmanager
+    def limited(self, nbytes: int) -> Iterator[Callable[[], int]]:
+        """Cap the allocator. Yields a function that gives the block's peak, also after the block."""
+        undo, block, final = self._cap(nbytes), object(), 0
+
+        def peak() -> int:
+            return max(self._block_peaks[block], self.peak()) if block in self._block_peaks else final
+
+        try:
+            self.free_cache()  # the cap is checked only when the cache has to grow
+            self.reset_peak()
+            self._block_peaks[block] = 0
+            yield peak
+        finally:
+            final = peak()
+            self._block_peaks.pop(block, None)
+            undo()
+
+
+class Pinning:
+    """Gives pinned memory while that is safe, and pageable memory, which copies more slowly, after that."""
+
+    def __init__(self) -> None:
+        self.works = True
+        self._wasted = 0
+
+    @functools.cached_property
+    def _budget(self) -> int:
+        return host_available() // 8
+
+    @property
+    def allowance(self) -> int:
+        """The bytes that may yet be lost to PyTorch's rounding of each pinned block up to a power of two."""
+        return self._budget - self._wasted if self.works else 0
+
+    def empty_like(self, tensor: torch.Tensor) -> torch.Tensor:
+        waste = rounding_waste(tensor.numel() * tensor.element_size())
+        if self.works and waste <= self.allowance:
+            try:
+                pinned = torch.empty_like(tensor, device="cpu", pin_memory=True)
+            except RuntimeError:
+                self.works = False  # WSL and some containers allow little
+            else:
+                self._wasted += waste
+                weakref.finalize(pinned.untyped_storage(), self._give_back, waste)
+                return pinned
+        return torch.empty_like(tensor, device="cpu")
+
+    def _give_back(self, waste: int) -> None:
+        self._wasted -= waste
+
+
+def rounding_waste(nbytes: int) -> int:
+    return (1 << (nbytes - 1).bit_length()) - nbytes if nbytes else 0
+
+
+def copy_without_staging(host: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+    """`host.copy_(tensor)`, which for a tensor with gaps or repeats would first pack it on the full device."""
+    if host.stride() != tensor.stride() and tensor.numel():
+        span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        tensor = tensor.as_strided((span,), (1,)).to("cpu", copy=True).as_strided(tensor.shape, tensor.stride())
+    return host.copy_(tensor)
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    special = tensor.is_nested or tensor.is_quantized
+    return type(tensor) is torch.Tensor and tensor.layout == torch.strided and not special
+
+
+def other_processes(listing: str, outside: int, own_id: int) -> tuple[int, tuple[int, ...]]:
+    """Their bytes and ids, from nvidia-smi's lines of `pid, MiB` and the bytes in use outside our allocator."""
+    rows = (line.replace(" ", "").partition(",") for line in listing.splitlines())
+    used = {int(pid): int(size) * MIB if size.isdigit() else None for pid, _, size in rows if pid.isdigit()}
+    estimate = max(0, outside - _OWN_OVERHEAD)
+    if own_id not in used:
+        return estimate, ()  # a container sees the host's ids, one of which is ours
+    del used[own_id]
+    sizes = [size for size in used.values() if size is not None]  # Windows gives none
+    return sum(sizes) if len(sizes) == len(used) else estimate, tuple(used)
+
+
+def driver_spills(system: str, kernel_release: str) -> bool:
+    return system == "win32" or "microsoft" in kernel_release.lower()
+
+
+@functools.cache
+def probe_paging(index: int) -> str | None:
+    """Why bitsandbytes can't page on this GPU, or None if it can."""
+    try:
+        child = subprocess.run(
+            [sys.executable, "-c", _PAGING_PROBE, str(index)], capture_output=True, text=True, timeout=120
+        )
+    except (OSError, subprocess.SubprocessError) as error:
+        return f"the check of bitsandbytes' paging could not run ({type(error).__name__})"
+    if child.returncode == 0:
+        return None
+    last_words = child.stderr.strip().splitlines()[-1:] or [f"exit code {child.returncode}"]
+    return f"bitsandbytes can't page here ({last_words[0]})"
