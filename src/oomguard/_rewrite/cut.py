@@ -1,0 +1,279 @@
+"""Sort a step's statements into those that lead, those that are repeated per slice, and those that wait for the end."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from . import calls
+from .calls import Path
+from .facts import Facts, Helpers, gather, shares, touches
+from .flow import Flow, Function, blocks_of, walk
+from .place import Place
+
+
+class Refusal(Exception):
+    """The step can't be cut safely. Reads as "line N <what it does>"."""
+
+    def __init__(self, node: ast.stmt, what: str) -> None:
+        self.node, self.what = node, what
+
+
+@dataclass
+class Cut:
+    place: Place  # of the first statement that does not lead
+    statements: list[ast.stmt]  # from there to the backward call
+    deferred: list[ast.stmt] = field(default_factory=list)
+    # Names that a deferred statement must see as they were, each with whether that takes a copy.
+    snapshots: dict[ast.stmt, dict[str, bool]] = field(default_factory=dict)
+    batch: list[str] = field(default_factory=list)
+    restored: list[str] = field(default_factory=list)  # batch variables to put back as they were
+    merged: dict[str, bool] = field(default_factory=dict)  # with whether the name is sure to be bound
+    fields: dict[str, list[ast.expr]] = field(default_factory=dict)  # `out.loss`, and where it is read later
+
+
+def cut(place: Place, helpers: Helpers) -> Cut:
+    """Plan the cut of the block that starts at `place`, or raise a `Refusal`."""
+    block = place.block[place.index :]
+    holders = [statement for statement in block if any(map(calls.is_backward, calls.calls_in(statement)))]
+    if len(holders) > 1:
+        raise Refusal(holders[1], "is a second backward pass")
+    holder = holders[0]
+    statements = block[: block.index(holder) + 1]
+    facts = gather(statements, place.declared, place.targets, helpers)
+    forward = _first_forward(facts, place)
+    inner = [b for b in blocks_of(holder) if any(map(calls.is_backward, calls.calls_in(*b)))]
+    if forward is facts[-1] and len(inner) == 1 and isinstance(holder, ast.With | ast.If | ast.Try):
+        return cut(place.enter(inner[0]), helpers)
+    if not _only_backward(holder):
+        raise Refusal(holder, "holds the backward pass and more, but not the whole forward pass")
+    ahead = facts[: facts.index(forward)]
+    try:
+        return _cut_after(place, statements, _leading(ahead, place, eager=True), helpers)
+    except Refusal:
+        return _cut_after(place, statements, _leading(ahead, place, eager=False), helpers)
+
+
+def _only_backward(statement: ast.stmt) -> bool:
+    if isinstance(statement, ast.If):
+        return all(len(block) == 1 and _only_backward(block[0]) for block in blocks_of(statement))
+    if isinstance(statement, ast.With):
+        *before, last = statement.body
+        return _only_backward(last) and not any(map(calls.is_backward, calls.calls_in(*before)))
+    return (
+        isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call) and calls.is_backward(statement.value)
+    )
+
+
+def _needs(facts: Facts, place: Place) -> set[Path]:
+    """What the statement reads, counting what the functions that it calls may read behind its back."""
+    return facts.reads | ({(name,) for name in place.captured} if facts.unknown else set())
+
+
+def _first_forward(facts: list[Facts], place: Place) -> Facts:
+    first, needed = facts[-1], _needs(facts[-1], place)
+    for fact in reversed(facts[:-1]):
+        hooked = any(
+            calls.MODELS.search(calls.name_of(call)) for call in fact.unknown if isinstance(call.func, ast.Name)
+        )
+        if touches(fact.changes, needed) or (hooked and not fact.flow.written):
+            needed |= _needs(fact, place)
+            if any(map(calls.computes, walk(fact.node))) and not (fact.fetches and not fact.unknown):
+                first = fact
+    return first
+
+
+def _leading(ahead: list[Facts], place: Place, eager: bool) -> list[Facts]:
+    """Those statements before the forward pass that stay where they are: up to the last one that has to."""
+
+    def stays(fact: Facts) -> bool:
+        if fact.effect or fact.blocker:
+            return True
+        picks_rows = any(  # `inputs[start:stop]`, which makes the batch
+            isinstance(node, ast.Subscript)
+            and isinstance(node.value, ast.Name)
+            and node.value.id not in place.varying
+            and any(isinstance(part, ast.Name) for part in ast.walk(node.slice))
+            for node in walk(fact.node)
+        )
+        clears = fact.setter and not (fact.switches or fact.resets)
+        timed = any(calls.path_of(call.func)[0] == "time" for call in calls.calls_in(fact.node))
+        return eager and (picks_rows or clears or timed or isinstance(fact.node, ast.Assert))
+
+    return ahead[: max((index + 1 for index, fact in enumerate(ahead) if stays(fact)), default=0)]
+
+
+def _cut_after(place: Place, statements: list[ast.stmt], leading: list[Facts], helpers: Helpers) -> Cut:
+    plan = Cut(place.skip(len(leading)), statements[len(leading) :])
+    facts = gather(plan.statements, place.declared, place.targets, helpers)
+    later = plan.place.reads_after(plan.statements)
+    repeated = _sort(plan, facts, {node.id for node in later} | place.captured)
+    if not any(calls.computes(node) for fact in repeated for node in walk(fact.node)):
+        raise Refusal(statements[-1], "has no forward pass before it that could be repeated")
+    _check_modes(leading, repeated)
+    _choose_variables(plan, repeated, later)
+    return plan
+
+
+def _sort(plan: Cut, facts: list[Facts], wanted: set[str]) -> list[Facts]:
+    """Fill in what is deferred and return what is repeated. Goes backwards, as each choice rests on the later ones."""
+    repeated: list[Facts] = []
+    needed: set[Path] = set()
+    whole = Flow(plan.statements)
+    for fact in reversed(facts):
+        if fact.blocker:
+            raise Refusal(fact.node, fact.blocker)
+        feeds = fact is facts[-1] or touches(fact.changes, needed)
+        effect = fact.effect
+        if not (feeds or effect) and fact.flow.carried and fact.flow.carried - whole.before[fact.node]:
+            effect = "adds to a running value"
+        if effect and feeds and not fact.edits_batch:
+            raise Refusal(fact.node, f"{effect}, and the loss depends on that statement")
+        if not feeds and (effect or _better_deferred(fact, wanted, plan.place)):
+            bound = whole.before[fact.node] | plan.place.bound
+            try:
+                plan.snapshots[fact.node] = _snapshots(fact, repeated, set(bound), whole.written)
+            except Refusal as refusal:
+                if effect:
+                    raise Refusal(fact.node, f"{effect}, and {refusal.what}") from None
+            else:
+                plan.deferred.insert(0, fact.node)
+                needed |= {(name,) for name in plan.snapshots[fact.node]}
+                wanted = wanted | fact.flow.needs
+                continue
+        repeated.insert(0, fact)
+        needed = {path for path in needed if path[0] not in fact.flow.bound} | _needs(fact, plan.place)
+    return repeated
+
+
+def _better_deferred(fact: Facts, wanted: set[str], place: Place) -> bool:
+    # A metric worked out from merged values is exact, whereas merging the slices' metrics is a guess.
+    if isinstance(fact.node, ast.Assert):
+        return not any(isinstance(parent, ast.Try) for parent in place.parents)
+    if fact.setter or isinstance(fact.node, ast.Delete | ast.Import | ast.ImportFrom | Function):
+        return False
+    return any(path[0] in wanted for path in fact.changes) and not fact.ordered
+
+
+def _snapshots(fact: Facts, later: list[Facts], bound: set[str], results: set[str]) -> dict[str, bool]:
+    """Check that the statement can move past the `later` ones, and say which values to keep for it."""
+    node = fact.node
+    attributes = {inner.attr for inner in ast.walk(node) if isinstance(inner, ast.Attribute)}
+    on_model = any(
+        "data" in path[1:] or (path[0] != "self" and len(path) > 1 and calls.MODELS.search(path[0]))
+        for path in fact.mutates
+    )
+    if fact.setter or on_model or attributes & {"grad", "parameters", "named_parameters", "requires_grad"}:
+        raise Refusal(node, "may depend on coming before the backward pass")
+    if (fact.ordered or fact.unknown) and any(other.ordered or other.unknown for other in later):
+        raise Refusal(node, "sits in the middle of the forward pass")
+    read_later = {path for other in later for path in other.reads if "loss" not in path[-1].lower()}
+    for call in fact.unknown:
+        given = {
+            inner.id for part in calls.arguments_of(call) for inner in ast.walk(part) if isinstance(inner, ast.Name)
+        }
+        named = given | set(calls.path_of(call.func)) - {"self"}
+        changeable = set().union(*map(shares, call.args)) if fact.effect else set()
+        if not given & results or any(map(calls.MODELS.search, named)) or touches(changeable, read_later):
+            raise Refusal(node, "may do more than read the step's results")
+    if any(touches(fact.changes, other.changes) for other in later):
+        raise Refusal(node, "changes what a later line changes too")
+
+    snapshots = {name: False for other in later for name in sorted(other.flow.written & fact.flow.needs)}
+    for other in later:
+        in_place = other.mutates | other.switches | other.resets
+        if not touches(fact.reads | fact.sees, in_place):
+            continue
+        # `total += loss.item()` and then `loss /= k`: a copy will do, unless the statement keeps the tensor itself.
+        name = ast.unparse(other.node.target) if isinstance(other.node, ast.AugAssign) else ""
+        kept = [part for call in calls.calls_in(node) if not calls.is_plain(call) for part in calls.arguments_of(call)]
+        kept += [inner.value for inner in walk(node) if isinstance(inner, ast.Assign)]
+        others = {path for path in fact.reads if path[0] != name}
+        aliased = touches(fact.sees, [(name,)]) or touches(others, in_place)
+        if name not in snapshots or aliased or any(touches(shares(part), [(name,)]) for part in kept):
+            raise Refusal(node, "reads what a later line changes in place")
+        snapshots[name] = True
+    if not bound.issuperset(snapshots) or (snapshots and any(isinstance(n, ast.Lambda | Function) for n in walk(node))):
+        raise Refusal(node, "reads a name that a later line assigns")
+    return snapshots
+
+
+def _check_modes(leading: list[Facts], repeated: list[Facts]) -> None:
+    """An attempt can stop anywhere, so the next one must set each mode again before it relies on it."""
+    used: set[Path] = set()
+    settled: set[Path] = set()
+    for fact in repeated:
+        for path in fact.switches | fact.resets:
+            if touches([path], used) and not touches([path], settled):
+                raise Refusal(fact.node, f"switches `{'.'.join(path)}` after the step has used it")
+            settled.add(path)
+        used |= fact.reads if fact.unknown else set()
+    reads = {path for fact in repeated for path in fact.reads}
+    for fact in leading:
+        if touches(fact.resets, reads):
+            raise Refusal(fact.node, "empties something that the forward pass may fill")
+
+
+def _choose_variables(plan: Cut, repeated: list[Facts], later: list[ast.Name]) -> None:
+    place, nodes = plan.place, [fact.node for fact in repeated]
+    flow, after = Flow(nodes), Flow(plan.deferred)
+    for name in sorted(flow.carried - place.bound):
+        culprit = next(fact.node for fact in reversed(repeated) if name in fact.flow.written)
+        raise Refusal(culprit, f"carries `{name}` from step to step, and it may not be set before the first")
+
+    called = {call.func.id for call in calls.calls_in(*nodes) if isinstance(call.func, ast.Name)}
+    read = [*dict.fromkeys(node.id for node in flow.exposed), *sorted(place.read_through(called))]
+    usable = [name for name in dict.fromkeys(read) if name in place.bound - place.declared - called]
+    data = [name for name in usable if name in place.varying] or [name for name in usable if name in place.parameters]
+    plan.batch = [name for name in usable if name in data or name in flow.carried]
+
+    inside = {inner for node in nodes for inner in ast.walk(node)}
+    stale = place.sometimes_written(nodes) | flow.carried
+    reads = [
+        node
+        for node in later
+        if node.id not in after.bound and (node not in inside or node.id in stale or node.id not in flow.written)
+    ]
+    reads += [n for s in plan.deferred for n in Flow([s], after.before[s]).exposed if n.id not in plan.snapshots[s]]
+    reads = [node for node in reads if not isinstance(node.ctx, ast.Del)]
+    live = {node.id for node in reads} | place.captured
+    for node in walk(*place.scope.body):
+        if isinstance(node, ast.Attribute) and node.attr == "grad" and node.value in reads:
+            name = ast.unparse(node.value)
+            if name in flow.written or name in plan.batch:
+                raise Refusal(plan.statements[-1], f"leaves a gradient in `{name}` that is read later")
+
+    edited = {path[0] for fact in repeated if fact.edits_batch for path in fact.mutates} & set(plan.batch)
+    defined = Flow([n for n in walk(*nodes) if isinstance(n, ast.Import | ast.ImportFrom | Function)]).written
+    bound = Flow(nodes, place.bound).bound
+    plan.restored = [name for name in plan.batch if name in live - flow.written - edited]
+    for name in sorted((flow.written - defined | edited) & live):
+        fields = _fields(name, [node for node in reads if node.id == name], nodes, place) if name in flow.bound else {}
+        plan.fields |= fields
+        if not fields:
+            plan.merged[name] = name in bound
+
+
+def _fields(name: str, reads: list[ast.Name], repeated: Sequence[ast.stmt], place: Place) -> dict[str, list[ast.expr]]:
+    """The later reads of `name`, if they are all like `out.loss`. Then the rest of `out` need not be joined."""
+    site = set(ast.walk(place.site))
+    stores = [n for n in walk(*place.scope.body) if isinstance(n, ast.Name) and n.id == name and n not in reads]
+    stores = [n for n in stores if not isinstance(n.ctx, ast.Load) and (n in site or not site.issuperset(reads))]
+    if len(stores) != 1 or name in place.captured or any(node.lineno <= stores[0].lineno for node in reads):
+        return {}
+    parents = {child: parent for parent in ast.walk(place.scope) for child in ast.iter_child_nodes(parent)}
+    # Reading a field early is safe only if the step has read it anyway.
+    simple = [s for s in repeated if not blocks_of(s) and not any(isinstance(n, ast.IfExp) for n in walk(s))]
+    proven = {ast.unparse(node) for node in walk(*simple) if isinstance(node, ast.Attribute | ast.Subscript)}
+    found: dict[str, list[ast.expr]] = {}
+    for node in reads:
+        access = parents[node]
+        if not isinstance(access, ast.Attribute | ast.Subscript) or not isinstance(access.ctx, ast.Load):
+            return {}
+        is_method = getattr(parents[access], "func", None) is access
+        is_field = "loss" in calls.path_of(access)[-1] or ast.unparse(access) == f"{name}[0]"
+        if is_method or not is_field or ast.unparse(access) not in proven:
+            return {}
+        found.setdefault(ast.unparse(access), []).append(access)
+    return found

@@ -1,0 +1,190 @@
+"""Find the training steps in a syntax tree, and the validation passes that go with them."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from . import calls
+from .cut import Cut, Refusal, cut
+from .facts import Helpers
+from .flow import Definition, Function, Loop, Scope, blocks_of, walk
+from .place import Place
+
+
+@dataclass
+class Site:
+    node: Scope | Loop  # its body is one step
+    statements: list[ast.stmt]  # the lines to guard
+    plan: Cut | Refusal
+
+
+class Finder:
+    def __init__(self, root: Scope, helpers: Helpers) -> None:
+        self.helpers = helpers
+        self.sites: list[Site] = []
+        self.loops: list[Loop] = []  # those that train, by a step of their own or through a function that has one
+        self._trainers: set[str] = set()  # the functions whose steps are taken care of
+        self._closures = {
+            ast.unparse(argument)
+            for call in calls.calls_in(root)
+            if calls.name_of(call) == "step"
+            for argument in calls.arguments_of(call)
+        }
+        scopes = [root, *(node for node in ast.walk(root) if isinstance(node, Function) and node is not root)]
+        self._scopes = [scope for scope in scopes if scope is root or self._may_hold_step(scope)]
+        self._trainers |= {s.name for s in scopes if isinstance(s, Function) and s is not root and _decorated(s)}
+        for hidden in (False, True):
+            for scope in self._scopes:
+                self._search(scope, hidden)
+            self._spread()
+        self.sites.sort(key=lambda site: site.statements[0].lineno)
+        self.previews = [statement for scope in self._scopes for statement in self._previews(scope)]
+
+    def _may_hold_step(self, function: Function) -> bool:
+        return function.name not in self._closures and function.name not in calls.BACKWARDS and not _decorated(function)
+
+    def _spread(self) -> None:
+        """A function that calls a trainer is one too."""
+        while fresh := {
+            scope.name
+            for scope in self._scopes
+            if isinstance(scope, Function) and scope.name not in self._trainers and self._trains(*scope.body)
+        }:
+            self._trainers |= fresh
+
+    def _trains(self, *nodes: ast.AST) -> bool:
+        """Whether a step that is taken care of runs within these nodes."""
+        steps = {site.statements[0] for site in self.sites}
+        return any(
+            node in steps or _guarded(node) or (isinstance(node, ast.Call) and self._is_trainer(node))
+            for node in walk(*nodes)
+        )
+
+    def _is_trainer(self, call: ast.Call) -> bool:
+        name = calls.name_of(call)
+        switch = isinstance(call.func, ast.Attribute) and name == "train" and not call.args  # `model.train()`
+        return name in self._trainers and not switch and not calls.is_update(call)
+
+    def _hides_step(self, call: ast.Call) -> bool:
+        passed = [calls.path_of(argument)[-1] for argument in calls.arguments_of(call)]
+        name = calls.name_of(call)
+        takes_optimizer = any("optimizer" in word or word in ("opt", "optim") for word in passed) and (
+            any("loss" in word for word in passed) or any(word in name for word in ("train", "step", "scaler", "fit"))
+        )
+        return calls.is_update(call) or takes_optimizer or self.helpers(calls.path_of(call.func)).trains
+
+    def _search(self, scope: Scope, hidden: bool) -> None:
+        marks = (lambda call: calls.is_backward(call) or self._hides_step(call)) if hidden else calls.is_backward
+
+        def loose(node: ast.AST) -> list[ast.Call]:
+            """The marked calls under this node that no site inside it has taken."""
+            if isinstance(node, Definition) or _guarded(node) or any(node is site.node for site in self.sites):
+                return []
+            count = len(self.sites)
+            found = [call for child in ast.iter_child_nodes(node) for call in loose(child)]
+            if isinstance(node, ast.Call) and marks(node):
+                found.append(node)
+            if isinstance(node, Loop) and found and _runs_forward(node.body, found):
+                if not hidden:
+                    del self.sites[count:]  # a loop with a backward call of its own takes in the loops inside it
+                if not (hidden and self._trains(*node.body)):
+                    self._add(scope, node, found)
+                return []
+            return found
+
+        if any(site.node is scope for site in self.sites):
+            return
+        count = len(self.sites)
+        found = [call for statement in scope.body for call in loose(statement)]
+        if found and not hidden and isinstance(scope, Function) and _runs_forward(scope.body, found):
+            if len(self.sites) == count:
+                self._add(scope, scope, found)
+
+    def _add(self, scope: Scope, node: Scope | Loop, marked: list[ast.Call]) -> None:
+        start = int(isinstance(node, Function) and ast.get_docstring(node) is not None)
+        steps = {*marked, *(call for call in calls.calls_in(*node.body) if calls.is_update(call))}
+        holders = [
+            s for s in node.body if steps & set(calls.calls_in(s)) or any(map(calls.is_backward, calls.calls_in(s)))
+        ]
+        if not holders:
+            return  # the call is in the loop's head or its `else`
+        plan: Cut | Refusal
+        try:
+            if not any(map(calls.is_backward, marked)):
+                raise Refusal(holders[0], "trains through a function whose backward call can't be cut")
+            for inner in walk(*scope.body):
+                if isinstance(inner, ast.Call) and ast.unparse(inner).startswith(
+                    ("locals(", "vars()", "eval(", "exec(")
+                ) and not any(
+                    inner in ast.walk(s) for s in scope.body if s.end_lineno and s.end_lineno < node.body[0].lineno
+                ):
+                    raise Refusal(
+                        holders[0], f"is in reach of `{calls.name_of(inner)}()`, which may read any variable"
+                    )
+            plan = cut(Place(scope, node, node.body, start), self.helpers)
+        except Refusal as refusal:
+            plan = refusal
+        whole = node.body[start : node.body.index(holders[-1]) + 1]
+        self.sites.append(Site(node, plan.statements if isinstance(plan, Cut) else whole, plan))
+
+    def _previews(self, scope: Scope) -> Iterator[ast.stmt]:
+        taken = {statement for site in self.sites for statement in site.statements}
+
+        def search(block: list[ast.stmt], near: bool, every_step: bool) -> Iterator[ast.stmt]:
+            for statement in block:
+                if statement in taken or isinstance(statement, Definition) or _guarded(statement):
+                    continue
+                trains = self._trains(statement)
+                if near and not every_step and not trains and _is_preview(statement):
+                    yield statement
+                    continue
+                if trains and isinstance(statement, Loop):
+                    self.loops.append(statement)
+                    near = True
+                is_step = any(statement is site.node for site in self.sites)
+                for inner in blocks_of(statement):
+                    yield from search(inner, near, is_step or (every_step and isinstance(statement, ast.With)))
+
+        return search(scope.body, False, False)
+
+
+def _decorated(function: Function) -> bool:
+    return any("guard" in ast.unparse(decorator) for decorator in function.decorator_list)
+
+
+def _guarded(node: ast.AST) -> bool:
+    """Whether this is one of oomguard's own forms, written by hand or by `oomguard patch`."""
+    if isinstance(node, ast.For):
+        return isinstance(node.iter, ast.Call) and calls.name_of(node.iter) == "attempts"
+    heads = (
+        [ast.unparse(item.context_expr).partition("(")[0] for item in node.items] if isinstance(node, ast.With) else []
+    )
+    return any(head.rpartition(".")[2].rstrip("_") in ("guard", "oomguard") for head in heads)
+
+
+def _runs_forward(body: list[ast.stmt], marked: list[ast.Call]) -> bool:
+    """False for code that is handed a finished loss. The step is then the code around it."""
+    end = max((call.end_lineno or 0, call.end_col_offset or 0) for call in marked)
+    nodes = [node for node in walk(*body) if isinstance(node, ast.expr) and (node.lineno, node.col_offset) < end]
+    return any(
+        calls.computes(node) and not (isinstance(node, ast.Call) and calls.name_of(node) == "step" and not node.args)
+        for node in nodes
+    )
+
+
+def _is_preview(statement: ast.stmt) -> bool:
+    found = [node for node in walk(statement) if isinstance(node, ast.Call)]
+    if any(isinstance(node, ast.Yield | ast.YieldFrom | ast.Await) for node in walk(statement)):
+        return False
+    if isinstance(statement, ast.With):
+        heads = calls.calls_in(*statement.items)
+        runs_model = any(calls.computes(call) and calls.path_of(call.func)[:-1] in ((), ("self",)) for call in found)
+        return runs_model and any(calls.name_of(call) in ("no_grad", "inference_mode") for call in heads)
+    return not blocks_of(statement) and any(
+        calls.PREVIEWS.search(calls.name_of(call))
+        and calls.computes(call) | calls.name_of(call).startswith("log_")
+        and calls.path_of(call.func)[0] not in calls.LIBRARIES
+        for call in found
+    )
