@@ -1,0 +1,207 @@
+"""Adam's moments as bitsandbytes keeps them: in 8 bits, in paged memory, or both."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from typing import Any, NamedTuple
+
+import torch
+
+from oomguard._internals.optim import real_tensors
+from oomguard._memory.device import Device
+from oomguard._memory.errors import is_oom
+from oomguard._optim.host import HostTensors
+from oomguard._optim.kinds import Group
+
+State = dict[str, Any]
+
+BLOCK = 256  # elements that share a scale; the update kernel knows no other size
+SMALLEST = 4096  # bitsandbytes' own threshold: biases and norms save nothing and are sensitive
+MOMENTS = ("exp_avg", "exp_avg_sq")
+_SCALES = {name: f"{name}_absmax" for name in MOMENTS}
+_UNSUPPORTED = ("amsgrad", "capturable", "differentiable")
+
+
+class Format(NamedTuple):
+    quantized: bool = False
+    paged: bool = False
+
+
+PLAIN = Format()
+
+
+def format_of(state: State) -> Format:
+    return Format(_SCALES["exp_avg"] in state, getattr(state.get("exp_avg"), "is_paged", False))
+
+
+def unsupported_option(group: Group) -> str | None:
+    return next((name for name in _UNSUPPORTED if group.get(name)), None)
+
+
+def can_pack(group: Group, parameter: torch.Tensor) -> bool:
+    return (
+        parameter.numel() >= SMALLEST
+        and parameter.dtype in (torch.float32, torch.float16, torch.bfloat16)
+        and unsupported_option(group) is None
+    )
+
+
+def device_tensors(form: Format, count: int) -> list[tuple[int, int]]:
+    """The length and bytes of each tensor that packed state for `count` elements keeps on the device."""
+    blocks = -(count // -BLOCK)
+    return 2 * ([(blocks, 4 * blocks)] * form.quantized + [(count, count)] * (not form.paged))
+
+
+def library_problem(where: torch.device) -> str | None:
+    try:
+        with real_tensors():
+            importlib.import_module("bitsandbytes.functional")
+            _try_kernel(where)
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and (error.name or "").startswith("bitsandbytes"):
+            return "bitsandbytes is not installed (pip install bitsandbytes)"
+        if not is_oom(error):  # a full device says nothing against the library
+            return f"bitsandbytes doesn't work here ({type(error).__name__}: {str(error).strip()[:120]})"
+    return None
+
+
+@functools.cache
+def _kernels() -> Any:
+    with real_tensors():
+        return importlib.import_module("bitsandbytes.functional")
+
+
+@functools.cache
+def _code_values() -> dict[str, list[float]]:
+    with real_tensors():
+        return {name: _kernels().create_dynamic_map(signed=name == "exp_avg").tolist() for name in MOMENTS}
+
+
+@functools.cache
+def _try_kernel(where: torch.device) -> None:
+    """A build for the wrong CUDA version imports, and fails only when a kernel is called."""
+    weight = torch.zeros(BLOCK, dtype=torch.float32, device=where)
+    packer, device = Packer(HostTensors()), Device(where)
+    state = packer.zeros(weight, Format(quantized=True), device)
+    packer.run_kernel(state, weight, torch.ones_like(weight), {"lr": 1.0, "betas": (0.9, 0.99), "eps": 1e-8}, device)
+    if not torch.allclose(weight, -torch.ones_like(weight), atol=0.05):
+        raise RuntimeError("its 8-bit kernel gave a wrong result")
+
+
+class Packer:
+    """Makes, converts and updates packed state. A packed entry counts its steps in a Python int."""
+
+    def __init__(self, host: HostTensors) -> None:
+        self._host = host
+        self._codes: dict[tuple[str, bool], torch.Tensor] = {}
+
+    def zeros(self, parameter: torch.Tensor, form: Format, device: Device) -> State:
+        state: State = {"step": 0}
+        dtype = torch.uint8 if form.quantized else torch.float32
+        for name in MOMENTS:
+            shape = parameter.shape
+            state[name] = _paged(shape, dtype, device) if form.paged else parameter.new_zeros(shape, dtype=dtype)
+            if form.quantized:
+                state[_SCALES[name]] = parameter.new_zeros(-(parameter.numel() // -BLOCK), dtype=torch.float32)
+        return state
+
+    def converted(self, state: State, group: Group, parameter: torch.Tensor, form: Format, device: Device) -> State:
+        """The entry in another format. What had to pass through the host is left there."""
+        now = format_of(state)
+        result = self.plain(state, device) if now.quantized and not form.quantized else dict(state)
+        for name in MOMENTS:
+            moment = self._on_host(result[name], device) if now.paged or result[name] in self._host else result[name]
+            if form.quantized and not now.quantized:
+                on_host = moment in self._host
+                code = self._code(name, on_host, device)
+                moment, scales = _kernels().quantize_blockwise(moment.contiguous(), code=code, blocksize=BLOCK)
+                result[_SCALES[name]] = scales.absmax
+                if on_host:
+                    self._host.adopt(moment)
+                    self._host.adopt(scales.absmax)
+            if form.paged:
+                moment = _paged(moment.shape, torch.uint8 if form.quantized else torch.float32, device).copy_(moment)
+            elif form == PLAIN:  # fused kernels need the parameter's own strides
+                moment = self._host.adopt(device.to_host(parameter).copy_(moment))
+            result[name] = moment
+        if form == PLAIN:
+            result["step"] = _step_tensor(state["step"], parameter.device if group.get("fused") else "cpu")
+        else:
+            result["step"] = int(state["step"])
+        return result
+
+    def plain(self, state: State, device: Device) -> State:
+        """A packed entry as torch.optim would save it, in 32 bits on the host. Takes no device memory."""
+        result = {key: value for key, value in state.items() if key not in _SCALES.values()}
+        result["step"] = _step_tensor(state["step"], "cpu")
+        for name in MOMENTS:
+            moment = self._on_host(state[name], device)
+            if _SCALES[name] in state:
+                scales, code = self._on_host(state[_SCALES[name]], device), self._code(name, True, device)
+                moment = _kernels().dequantize_blockwise(moment, absmax=scales, code=code, blocksize=BLOCK)
+            result[name] = self._host.adopt(moment)
+        return result
+
+    def update(self, state: State, group: Group, parameter: torch.Tensor, scale: Any, device: Device) -> None:
+        """One step of torch's Adam or AdamW. The kernels know neither `maximize` nor coupled decay."""
+        gradient = parameter.grad
+        if gradient is None or gradient.is_sparse:
+            raise RuntimeError("Adam does not support sparse gradients: use torch.optim.SparseAdam for them")
+        if scale is not None:
+            gradient.div_(scale)
+        if group["maximize"]:
+            gradient = -gradient
+        decay = group["weight_decay"]
+        if decay and not group["decoupled_weight_decay"]:
+            gradient = gradient.add(parameter, alpha=decay)
+        gradient, weights = gradient.contiguous(), parameter.contiguous()
+        if decay and group["decoupled_weight_decay"]:
+            weights.mul_(1 - float(group["lr"]) * decay)  # some kernels decay after the update, and torch before
+        self.run_kernel(state, weights, gradient, group, device)
+        if weights is not parameter:
+            parameter.copy_(weights)
+        torch.autograd.graph.increment_version(parameter)
+
+    def run_kernel(
+        self, state: State, weights: torch.Tensor, gradient: torch.Tensor, group: Group, device: Device
+    ) -> None:
+        kernels, step = _kernels(), state["step"] + 1
+        beta1, beta2 = map(float, group["betas"])
+        shared = {"beta1": beta1, "beta2": beta2, "eps": group["eps"], "step": step, "lr": float(group["lr"])}
+        shared.update(g=gradient, p=weights, state1=state["exp_avg"], state2=state["exp_avg_sq"])
+        for name in MOMENTS:
+            if hasattr(state[name], "page_deviceid"):
+                kernels.prefetch_tensor(state[name])
+        if format_of(state).quantized:
+            for number, name in enumerate(MOMENTS, 1):
+                shared[f"qmap{number}"] = self._code(name, False, device)
+                shared[f"absmax{number}"] = state[_SCALES[name]]
+            kernels.optimizer_update_8bit_blockwise("adam", beta3=0.0, alpha=0.0, **shared)
+        else:
+            kernels.optimizer_update_32bit("adam", **shared)
+        state["step"] = step
+
+    def prepare(self, device: Device) -> None:
+        """Put the code books on the device, so that no update has to allocate them after a write."""
+        for name in MOMENTS:
+            self._code(name, False, device)
+
+    def _code(self, name: str, on_host: bool, device: Device) -> torch.Tensor:
+        if (name, on_host) not in self._codes:
+            code = device.to_host(torch.tensor(_code_values()[name], dtype=torch.float32, device="cpu"))
+            self._codes[name, on_host] = code if on_host else device.to_device(code)
+        return self._codes[name, on_host]
+
+    def _on_host(self, tensor: torch.Tensor, device: Device) -> torch.Tensor:
+        return tensor if tensor in self._host else self._host.adopt(device.to_host(tensor))
+
+
+def _paged(shape: torch.Size, dtype: torch.dtype, device: Device) -> torch.Tensor:
+    tensor = device.paged_zeros(shape, dtype)
+    vars(tensor)["is_paged"] = True  # bitsandbytes' own mark, which its device check honours
+    return tensor
+
+
+def _step_tensor(step: int, where: torch.device | str) -> torch.Tensor:
+    return torch.tensor(float(step), dtype=torch.float32, device=where)

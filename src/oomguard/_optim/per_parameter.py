@@ -1,0 +1,299 @@
+"""A step of an optimizer that treats each parameter by itself, and so can be taken apart."""
+
+from __future__ import annotations
+
+import copy
+import traceback
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from oomguard._internals.optim import versions
+from oomguard._memory.device import Device
+from oomguard._memory.errors import classify
+from oomguard._memory.retry import Relieve, retrying
+from oomguard._optim.kinds import ALWAYS_RESUME, Group, Kind, is_stateless
+from oomguard._optim.packed import PLAIN
+from oomguard._optim.replay import CannotResume, CountWrites, Landed, Replay, landed_since
+from oomguard._optim.state import StateStore
+from oomguard._optim.update import Update
+
+Member = tuple[Group, torch.Tensor]
+
+_PLAIN_TYPES = {torch.Tensor, torch.nn.Parameter}
+
+
+class PerParameterUpdate(Update):
+    """Steps natively what it can. New, packed, offloaded and interrupted state goes one parameter at a time."""
+
+    def __init__(
+        self,
+        store: StateStore,
+        step: Callable[[], object],
+        device: Device,
+        relieve: Relieve,
+        *,
+        careful: bool,
+        chunked: bool,
+    ) -> None:
+        super().__init__(store, step, device, relieve)
+        self._groups = self.optimizer.param_groups
+        self._chunked = chunked
+        self._all_singly = careful and store.kind is not Kind.BITSANDBYTES and store.family not in ALWAYS_RESUME
+        self._finished = 0
+        self._half: set[int] = set()
+        self._landed: Landed = {}
+        self._prefetched: tuple[list[torch.Tensor], Callable[[], list[torch.Tensor]]] | None = None
+        self._overflowed: bool | None = None
+
+    def run(self) -> None:
+        store = self.store
+        members = [(group, p) for group in self._groups for p in group["params"] if p.grad is not None]
+        states = {id(p): state for p, state in self.optimizer.state.items() if state}
+        new = {id(p) for group, p in members if id(p) not in states and not is_stateless(store.family, group)}
+        if store.kind is Kind.BITSANDBYTES:
+            _start_bitsandbytes(self.optimizer)
+        if new:
+            retrying(lambda: self._try_room_for(new), self.relieve)
+        native = members
+        single: list[Member] = []
+        if new or store.special or self._all_singly:
+            native = []
+            for group, p in members:
+                apart = self._all_singly or id(p) in new or id(p) in store.special
+                (single if apart else native).append((group, p))
+        try:
+            store.all_groups = self._groups
+            if native or not single:
+                single += self._natively(native, [states.get(id(p), {}) for _, p in native], whole=not single)
+            if single:
+                self._singly(single)
+        finally:
+            store.busy = store.half_updated = ()
+            store.all_groups = self._prefetched = None
+
+    def progress(self) -> str | None:
+        if not self._finished and not self._half:
+            return None
+        total = sum(parameter.grad is not None for _, parameter in self.store.members())
+        return (
+            f"of {total} parameter tensors, {self._finished} got this step's update, {len(self._half)} got some or all "
+            f"of it, and {total - self._finished - len(self._half)} got none, and their optimizer state likewise"
+        )
+
+    def free_own_memory(self) -> bool:
+        had, self._prefetched = self._prefetched, None
+        return had is not None
+
+    def relieve(self, error: BaseException, tries: int) -> None:
+        narrowed, self.optimizer.param_groups = self.optimizer.param_groups, self._groups
+        try:
+            super().relieve(error, tries)
+        finally:
+            self.optimizer.param_groups = narrowed
+
+    def _try_room_for(self, new: set[int]) -> None:
+        """Allocate and free what new state will take, so that if it can't fit, no weight has changed yet."""
+        slots = self.store.plan(self.device)
+        if self.store.kind is Kind.REPLAYABLE:
+            sizes = [size for slot in slots if id(slot.parameter) in new for size in slot.on_device]
+            ballast = [torch.empty(size, dtype=torch.uint8, device=self.device.where) for size in sizes]
+            ballast.clear()
+
+    def _natively(self, members: list[Member], states: list[dict[str, Any]], whole: bool) -> list[Member]:
+        """Returns the members that an OOM left unfinished."""
+        kind, parameters = self.store.kind, [parameter for _, parameter in members]
+        gradients = [parameter.grad for parameter in parameters]
+        steps = [] if kind is Kind.REPLAYABLE else [state["step"] for state in states]
+        tensors: list[Any] = []
+        before: list[int] | None = []
+        if kind is not Kind.BITSANDBYTES:
+            tensors = [*parameters, *gradients, *[value for state in states for value in state.values()]]
+            if steps:
+                tensors = [value for value in tensors if isinstance(value, torch.Tensor)]
+            before = self._versions(parameters, tensors)
+        self.store.busy = set(map(id, parameters))
+        counter = CountWrites() if before is None else None
+        try:
+            if counter is None:
+                self._step_in_chunks(members, whole)
+            else:
+                with counter:
+                    self._step_in_chunks(members, whole)
+        except Exception as error:
+            if classify(error) is None and not getattr(error, "final", False):
+                raise
+            self.interrupted, self._half = True, set(map(id, parameters))
+            try:
+                if counter is None:
+                    self._landed = landed_since(tensors, before or [], lenient=gradients) if tensors else {}
+                elif any(parameter.is_complex() for parameter in parameters):
+                    raise CannotResume("writes to complex parameters can't be counted here")
+                else:
+                    self._landed = counter.landed
+                members = self._unfinished(members, states, steps, error) if steps else members
+            except CannotResume as reason:
+                raise reason from error
+            self._half = {id(p) for _, p in members if any(id(t) in self._landed for t in (p, *self.store.tensors(p)))}
+            if classify(error) is None:
+                raise
+            return members
+        self._finished = len(members)
+        return []
+
+    def _versions(self, parameters: list[torch.Tensor], tensors: list[Any]) -> list[int] | None:
+        """None where the version counters won't tell what has been written."""
+        if any(group.get("fused") for group in self._groups) or not _PLAIN_TYPES.issuperset(map(type, parameters)):
+            return None
+        try:
+            return versions(tensors)
+        except (AttributeError, RuntimeError):  # the user's own notes in the state, or tensors from inference mode
+            return None
+
+    def _unfinished(
+        self, members: list[Member], states: list[dict[str, Any]], steps: list[int], error: BaseException
+    ) -> list[Member]:
+        """For optimizers that count a parameter's step as they begin it: all before the last one begun are done."""
+        done = sum(state["step"] != step for state, step in zip(states, steps, strict=True))
+        self._finished = max(0, done - 1)
+        self._half = {id(parameter) for _, parameter in members[self._finished : done]}
+        again = done > 0
+        if self.store.kind is Kind.BITSANDBYTES:
+            functions = [frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)]
+            if any(name.startswith("_optimizer_update_") for name in functions):
+                raise CannotResume("bitsandbytes' CPU kernel stopped half-way")
+            again = any(name.startswith("optimizer_update_") for name in functions)
+        self._finished = done - again
+        if again:
+            states[done - 1]["step"] = steps[done - 1]
+        return members[self._finished :]
+
+    def _step_in_chunks(self, members: list[Member], whole: bool) -> None:
+        if whole and not self._chunked:
+            self.step()
+            return
+        # No chunk then needs more temporaries than the largest parameter does alone.
+        most = max((p.numel() for _, p in members), default=0) if self._chunked else float("inf")
+        chunks: list[tuple[Group, list[torch.Tensor]]] = []
+        size = 0
+        for group, parameter in members:
+            size += parameter.numel()
+            if not chunks or chunks[-1][0] is not group or size > most:
+                chunks.append((group, []))
+                size = parameter.numel()
+            chunks[-1][1].append(parameter)
+        for group, parameters in chunks:
+            self._step_only(group, parameters)
+
+    def _step_only(self, group: Group, parameters: Sequence[torch.Tensor]) -> None:
+        optimizer: Any = self.optimizer
+        manager = optimizer.mng if self.store.kind is Kind.BITSANDBYTES else None
+        try:
+            optimizer.param_groups = [{**group, "params": list(parameters)}]
+            if manager is not None:  # it looks up a parameter's own settings by position
+                optimizer.mng = copy.copy(manager)
+                optimizer.mng.index2config = {
+                    (0, i): manager.pid2config.get(id(p), {}) for i, p in enumerate(parameters)
+                }
+            self.step()
+        finally:
+            optimizer.param_groups = self._groups
+            if manager is not None:
+                optimizer.mng = manager
+
+    def _singly(self, members: list[Member]) -> None:
+        # Smallest first: by the time a large one needs room, the others are finished and their state can shrink.
+        members.sort(key=lambda member: member[1].numel())
+        self.store.half_updated = self._half
+        for (group, parameter), following in zip(members, [*members[1:], None], strict=True):
+            self.store.busy = (id(parameter),)
+            self._bring_state(parameter)
+            if following is not None:
+                self._prefetch(following[1])
+            self._update(group, parameter)
+            self.store.busy = ()
+            self.store.settle(parameter, self.device, fetch=False)
+            self._keep_converted_state(parameter)
+
+    def _host_state(self, parameter: torch.Tensor) -> list[torch.Tensor]:
+        host = self.store.host
+        return [tensor for tensor in self.store.tensors(parameter) if tensor in host] if host else []
+
+    def _bring_state(self, parameter: torch.Tensor) -> None:
+        prefetched, self._prefetched = self._prefetched, None
+        if prefetched is not None:
+            for tensor, fetched in zip(prefetched[0], prefetched[1](), strict=True):
+                tensor.data = fetched
+
+        def fetch() -> None:
+            for tensor in self._host_state(parameter):
+                self.store.host.fetch(tensor, self.device)
+
+        retrying(fetch, self.relieve)
+
+    def _prefetch(self, parameter: torch.Tensor) -> None:
+        if tensors := self._host_state(parameter):
+            try:
+                self._prefetched = tensors, self.device.prefetch(tensors)
+            except Exception as error:
+                if classify(error) is None:
+                    raise
+
+    def _keep_converted_state(self, parameter: torch.Tensor) -> None:
+        """A conversion that passed through the host comes back now if it fits, and otherwise at the next step."""
+        slot = self.store.special.get(id(parameter))
+        if slot is not None and not slot.on_host and self._host_state(parameter):
+            try:
+                self.store.settle(parameter, self.device, fetch=True)
+            except Exception as error:
+                if classify(error) is None:
+                    raise
+
+    def _update(self, group: Group, parameter: torch.Tensor) -> None:
+        store, states = self.store, self.optimizer.state
+        before = dict(states.get(parameter, {}))
+        landed = self._landed if id(parameter) in self._half else {}
+        kept = [parameter, *store.tensors(parameter)]
+        replay = Replay(self.relieve, kept if parameter.grad is None else [*kept, parameter.grad], landed)
+        slot = store.special.get(id(parameter))
+        form = store.format(parameter) if before or slot is None else slot.form
+        try:
+            if form == PLAIN:
+                with replay:
+                    self._step_only(group, [parameter])
+            else:
+                if not before:
+                    states[parameter] = retrying(lambda: store.packer.zeros(parameter, form, self.device), self.relieve)
+                if form.quantized:
+                    retrying(lambda: store.packer.prepare(self.device), self.relieve)
+                with torch.no_grad(), replay:
+                    self._update_packed(group, parameter)
+        except BaseException:
+            if replay.wrote:
+                self._half.add(id(parameter))
+            elif parameter in states:  # half-made state would raise a KeyError at the next step
+                states[parameter].clear()
+                states[parameter].update(before)
+                if not before:
+                    del states[parameter]
+            raise
+        self._half.discard(id(parameter))
+        self._finished += 1
+
+    def _update_packed(self, group: Group, parameter: torch.Tensor) -> None:
+        # A GradScaler leaves unscaling and skipping to a fused optimizer.
+        if self._overflowed is None:
+            self._overflowed = bool(getattr(self.optimizer, "found_inf", False))
+        if not self._overflowed:
+            settings = {"decoupled_weight_decay": self.store.family == "adamw", **group}
+            scale = getattr(self.optimizer, "grad_scale", None)
+            self.store.packer.update(self.optimizer.state[parameter], settings, parameter, scale, self.device)
+
+
+def _start_bitsandbytes(optimizer: Any) -> None:
+    """Its first step does this for the parameters that it can see, and it must see them all."""
+    if not optimizer.initialized:
+        optimizer.check_overrides()
+        optimizer.to_gpu()
+        optimizer.initialized = True

@@ -1,0 +1,201 @@
+"""Where and in what form each parameter's optimizer state is kept."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch.optim import Optimizer
+
+from oomguard._internals.dispatch import tensors_in
+from oomguard._internals.optim import has_aliases
+from oomguard._internals.storage import dense_parts
+from oomguard._memory.device import Device, outside_inference
+from oomguard._memory.errors import classify
+from oomguard._optim import packed
+from oomguard._optim.host import HostTensors
+from oomguard._optim.kinds import Group, Kind, expected_state, family_of, kind_of
+from oomguard._optim.packed import PLAIN, Format, format_of
+
+_TINY = 256  # counters and code books never leave the device
+
+
+@dataclass(frozen=True)
+class Storage:
+    """How an optimizer's state is kept. The default is PyTorch's own way."""
+
+    quantized: bool = False
+    paged: bool = False
+    host_bytes: int = 0  # at least this much is in host memory, if there is that much
+
+
+class Slot(NamedTuple):
+    """One parameter's state under some storage."""
+
+    group: Group
+    parameter: torch.Tensor
+    form: Format
+    born: bool
+    staying: list[int]  # bytes of each tensor that is always on the device
+    movable: list[int]
+    on_host: bool = False
+
+    @property
+    def on_device(self) -> list[int]:
+        return self.staying if self.on_host else self.staying + self.movable
+
+
+class StateStore:
+    """Brings the state, one parameter at a time, to the storage that was asked for."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer = weakref.ref(optimizer)
+        self.family, self.kind = family_of(optimizer), kind_of(optimizer)
+        self.storage = Storage()
+        self.keep_32bit: set[int] = set()
+        self.host = HostTensors()
+        self.packer = packed.Packer(self.host)
+        self.all_groups: list[Group] | None = None  # set while the optimizer is shown only some of its parameters
+        # The rest are keyed by the parameter's id.
+        self.special: dict[int, Slot] = {}  # not, or not to be, plain and on the device
+        self.busy: Collection[int] = ()  # being updated right now
+        self.half_updated: Collection[int] = ()  # can move, but can't change format
+
+    @property
+    def optimizer(self) -> Optimizer:
+        optimizer = self._optimizer()
+        if optimizer is None:
+            raise ReferenceError("the optimizer has been deleted")
+        return optimizer
+
+    @property
+    def is_adam(self) -> bool:
+        return self.family in ("adam", "adamw")
+
+    def members(self) -> Iterator[tuple[Group, torch.Tensor]]:
+        groups = self.all_groups or self.optimizer.param_groups
+        return ((group, parameter) for group in groups for parameter in group["params"])
+
+    def tensors(self, parameter: torch.Tensor) -> list[torch.Tensor]:
+        state = self.optimizer.state.get(parameter)
+        return tensors_in(list(state.values()) if isinstance(state, dict) else state)
+
+    def format(self, parameter: torch.Tensor) -> Format:
+        return format_of(self.optimizer.state.get(parameter, {})) if self.is_adam else PLAIN
+
+    def layout(self, storage: Storage, keep_32bit: Collection[int], device: Device) -> list[Slot]:
+        started = any(self.optimizer.state.values())
+        slots = [self._slot(*member, storage, keep_32bit, started, device) for member in self.members()]
+
+        def order(index: int) -> tuple[bool, bool, int]:
+            # Smallest first, since the largest that is streamed sets the step's peak. What has left stays out.
+            slot = slots[index]
+            before = self.special.get(id(slot.parameter))
+            return not (before and before.on_host), not slot.born, sum(slot.movable)
+
+        wanted = storage.host_bytes
+        for index in sorted(range(len(slots)), key=order) if wanted else ():
+            if wanted > 0 and slots[index].movable:
+                wanted -= sum(slots[index].movable)
+                slots[index] = slots[index]._replace(on_host=True)
+        return slots
+
+    def _slot(
+        self,
+        group: Group,
+        parameter: torch.Tensor,
+        storage: Storage,
+        keep_32bit: Collection[int],
+        started: bool,
+        device: Device,
+    ) -> Slot:
+        born = bool(self.optimizer.state.get(parameter))
+        if parameter.device != device.where:
+            return Slot(group, parameter, self.format(parameter), born, [], [])
+        form = PLAIN
+        if self.is_adam and (storage.quantized or storage.paged) and packed.can_pack(group, parameter):
+            form = Format(storage.quantized and id(parameter) not in keep_32bit, storage.paged)
+        if born and form == self.format(parameter):
+            parts = [part for tensor in self.tensors(parameter) if tensor.dim() for part in dense_parts(tensor)]
+            sizes = [(self._can_move(t), t.nbytes) for t in parts if t in self.host or device.holds(t)]
+        elif not born and not (parameter.requires_grad and (parameter.grad is not None or not started)):
+            sizes = []
+        elif form != PLAIN:
+            sizes = [(count > _TINY, size) for count, size in packed.device_tensors(form, parameter.numel())]
+        else:
+            count = sum(part.numel() for part in dense_parts(parameter))
+            widths = expected_state(self.optimizer, self.family, group, parameter)
+            sizes = [(count > _TINY, count * width) for width in widths]
+        staying = [size for movable, size in sizes if not movable]
+        return Slot(group, parameter, form, born, staying, [size for movable, size in sizes if movable])
+
+    def _can_move(self, tensor: torch.Tensor) -> bool:
+        if tensor.numel() <= _TINY or tensor.layout != torch.strided:
+            return False
+        # A view would be left behind, and an unknown optimizer may go on using it.
+        return self.kind is not Kind.UNKNOWN or not has_aliases(tensor)
+
+    def plan(self, device: Device) -> list[Slot]:
+        """Work out where each parameter's state belongs, without moving any."""
+        slots = self.layout(self.storage, self.keep_32bit, device)
+        self.special = {
+            id(slot.parameter): slot
+            for slot in slots
+            if slot.form != PLAIN or slot.on_host or not self._is_native(slot.parameter)
+        }
+        return slots
+
+    def _is_native(self, parameter: torch.Tensor) -> bool:
+        on_host = self.host and any(tensor in self.host for tensor in self.tensors(parameter))
+        return not on_host and self.format(parameter) == PLAIN
+
+    def settle_all(self, device: Device, fetch: bool = True) -> bool:
+        """Returns whether anything went to the host."""
+        self.plan(device)
+        # Each conversion frees more than the next, slightly larger one needs, and nothing comes back until then.
+        slots = sorted(self.special.values(), key=lambda slot: slot.parameter.numel())
+        evicted = False
+        for slot in slots:
+            evicted |= self.settle(slot.parameter, device, fetch=False)
+        for slot in slots if fetch else ():
+            self.settle(slot.parameter, device, fetch=True)
+        return evicted
+
+    def settle(self, parameter: torch.Tensor, device: Device, fetch: bool) -> bool:
+        """Bring one parameter's state to where it belongs. Without `fetch`, this needs no room on the device."""
+        slot = self.special.get(id(parameter))
+        if slot is None or id(parameter) in self.busy or not self.optimizer.state.get(parameter):
+            return False
+        evicted = False
+        with outside_inference(), torch.no_grad():
+            if self.format(parameter) != slot.form and id(parameter) not in self.half_updated:
+                self._convert(slot, device)
+            for tensor in self.tensors(parameter):
+                if tensor not in self.host:
+                    if slot.on_host and self._can_move(tensor) and device.holds(tensor):
+                        self.host.evict(tensor, device)
+                        evicted = True
+                elif fetch and (tensor.numel() <= _TINY or (not slot.on_host and self._can_move(tensor))):
+                    self.host.fetch(tensor, device)
+        if slot.form == PLAIN and not slot.on_host and self._is_native(parameter):
+            del self.special[id(parameter)]
+        return evicted
+
+    def _convert(self, slot: Slot, device: Device) -> None:
+        state: dict[str, Any] = self.optimizer.state[slot.parameter]
+        converted = None
+        try:
+            converted = self.packer.converted(state, slot.group, slot.parameter, slot.form, device)
+        except Exception as error:
+            if classify(error) is None or not device.has_host:
+                raise
+        if converted is None:  # no room even for the result, so convert on the host
+            for name in packed.MOMENTS:
+                if state[name] not in self.host and device.holds(state[name]):
+                    self.host.evict(state[name], device)
+            converted = self.packer.converted(state, slot.group, slot.parameter, slot.form, device)
+        state.clear()
+        state.update(converted)

@@ -1,0 +1,171 @@
+"""A step of an optimizer that may couple its parameters, and so always runs whole."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from oomguard._internals.dispatch import OperatorMode, tensors_in, version, written_tensors
+from oomguard._internals.optim import group_by_parameter
+from oomguard._internals.storage import call_keeping_versions, storages_of, traits_of
+from oomguard._memory.device import Device
+from oomguard._memory.errors import classify
+from oomguard._memory.retry import Relieve, retrying
+from oomguard._optim.host import HostTensors
+from oomguard._optim.replay import Arguments, CannotResume, joined, one_by_one
+from oomguard._optim.state import StateStore
+from oomguard._optim.update import Update
+from oomguard._patches import Undo, undo_all
+
+
+class StreamOperators(OperatorMode):
+    """Retries operators, and lends each one a device copy of the host tensors that it uses."""
+
+    def __init__(self, host: HostTensors, device: Device, relieve: Relieve) -> None:
+        super().__init__()
+        self.host, self.device, self.relieve = host, device, relieve
+        self.writes: Counter[int] = Counter()  # by the storage's id
+
+    def run(self, operator: Any, args: Arguments, kwargs: dict[str, Any]) -> Any:
+        # Making room may move this very operator's inputs, so each try looks at them afresh.
+        return retrying(lambda: self._try(operator, args, kwargs), self.relieve)
+
+    def _try(self, operator: Any, args: Arguments, kwargs: dict[str, Any]) -> Any:
+        written = written_tensors(operator, args, kwargs)
+        away = {}
+        if self.host and traits_of(operator).reads and torch.Tag.inplace_view not in getattr(operator, "tags", ()):
+            away = {id(t): t for t in tensors_in([args, list(kwargs.values())]) if t in self.host}
+        if away and (calls := one_by_one(operator, args)):
+            return joined([self.run(operator, call, kwargs) for call in calls])
+        copies = {key: self.device.to_device(tensor) for key, tensor in away.items()}
+        if copies:
+            args, kwargs = _swap(args, copies), {name: _swap(value, copies) for name, value in kwargs.items()}
+        result = call_keeping_versions(operator, args, kwargs)
+        for tensor in written:
+            self.writes.update(map(id, storages_of(tensor)))
+            if id(tensor) in copies:
+                self._write_back(tensor, copies[id(tensor)])
+        return _swap(result, {id(copies[key]): tensor for key, tensor in away.items()}) if away else result
+
+    def _write_back(self, tensor: torch.Tensor, changed: torch.Tensor) -> None:
+        retrying(lambda: tensor.detach().copy_(changed), self.relieve)
+
+
+def _swap(value: Any, others: dict[int, torch.Tensor]) -> Any:
+    if isinstance(value, (list, tuple)):
+        return type(value)([_swap(item, others) for item in value])
+    return others.get(id(value), value)
+
+
+class _Snapshot:
+    """An optimizer's Python values, and marks of its tensors. It holds no tensor, since steps may replace them."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+        states = [state for state in optimizer.state.values() if isinstance(state, dict)]
+        self._tables: list[dict[Any, Any]] = [optimizer.state, vars(optimizer), *optimizer.param_groups, *states]
+        self._values: list[tuple[dict[Any, Any], Any, Any]] = []
+        self._marks: list[tuple[dict[Any, Any], Any, int, int]] = []
+        self._sizes = [len(table) for table in self._tables]
+        for table in self._tables:
+            for key, value in table.items():
+                if isinstance(value, torch.Tensor):
+                    self._marks.append((table, key, id(value), version(value)))
+                else:
+                    self._values.append((table, key, value))
+
+    def tensors_changed(self) -> bool:
+        return any(id(table.get(key)) != mark or version(table[key]) != seen for table, key, mark, seen in self._marks)
+
+    def restore(self) -> None:
+        for table, size in zip(self._tables, self._sizes, strict=True):
+            for key in list(table)[size:]:
+                del table[key]
+        for table, key, value in self._values:
+            table[key] = value
+
+
+class WholeUpdate(Update):
+    """Runs natively only when that is expected to fit, since a failure after a write can't be resumed."""
+
+    def __init__(
+        self,
+        store: StateStore,
+        step: Callable[[], object],
+        device: Device,
+        relieve: Relieve,
+        *,
+        careful: bool,
+        has_closure: bool,
+        watched: dict[int, bool],
+    ) -> None:
+        """`watched` says, for each parameter that has stepped under the mode, whether its version shows its writes."""
+        super().__init__(store, step, device, relieve)
+        self._watched, self._careful = watched, careful or has_closure
+        self._parameters = [p for _, p in store.members() if has_closure or p.grad is not None]
+        self._inputs = self._parameters + ([] if has_closure else tensors_in([p.grad for p in self._parameters]))
+        self._versions = [version(tensor) for tensor in self._inputs]
+        self._snapshot = _Snapshot(self.optimizer)
+        self._mode: StreamOperators | None = None
+        self._state_storages: set[int] = set()
+
+    def run(self) -> object:
+        offloaded = self.store.storage.host_bytes or self.store.special
+        if not (self._careful or offloaded) and all(id(p) in self._watched for p in self._parameters):
+            try:
+                return self.step()
+            except Exception as error:
+                if classify(error) is None:
+                    raise
+                self.interrupted = True
+                if self.progress() is not None:
+                    raise CannotResume("oomguard doesn't know this optimizer well enough to resume it") from error
+        return self._in_place()
+
+    def _in_place(self) -> object:
+        store = self.store
+        state = [tensor for parameter in self._parameters for tensor in store.tensors(parameter)]
+        self._state_storages = {id(storage) for tensor in state for storage in storages_of(tensor)}
+        state.clear()
+        self._mode = StreamOperators(store.host, self.device, self.relieve)
+        undos: list[Undo] = [group_by_parameter()]
+        try:
+            with self._mode:
+                result = self.step()
+        finally:
+            undo_all(undos)
+        for parameter, seen in zip(self._parameters, self._versions, strict=False):
+            self._watched[id(parameter)] = 0 < self._writes_to(parameter) <= version(parameter) - seen
+        if store.storage.host_bytes:
+            store.settle_all(self.device, fetch=False)
+        return result
+
+    def _writes_to(self, tensor: torch.Tensor) -> int:
+        return max((self._mode.writes[id(s)] for s in storages_of(tensor)), default=0) if self._mode else 0
+
+    def free_own_memory(self) -> bool:
+        """State that this step has made goes to the host as soon as its room is needed."""
+        return bool(self.store.storage.host_bytes) and self.store.settle_all(self.device, fetch=False)
+
+    def progress(self) -> str | None:
+        """Also takes back the Python side of a step that wrote nothing."""
+        total = len(self._parameters)
+        if self._mode is None and not all(self._watched.get(id(p)) for p in self._parameters):
+            return (
+                f"any of its {total} parameter tensors, and their optimizer state, may have some or all of this step's "
+                "update, since it writes in a way that PyTorch doesn't count (such as through .data)"
+            )
+        changed = [
+            version(t) != seen or self._writes_to(t) for t, seen in zip(self._inputs, self._versions, strict=True)
+        ]
+        wrote_state = self._mode is not None and not self._state_storages.isdisjoint(self._mode.writes)
+        if not (any(changed) or wrote_state or self._snapshot.tensors_changed()):
+            self._snapshot.restore()
+            return None
+        moved = sum(map(bool, changed[:total]))
+        return (
+            f"of {total} parameter tensors, {moved} got some or all of this step's update and {total - moved} got "
+            "none, and the optimizer's state is partly updated"
+        )
