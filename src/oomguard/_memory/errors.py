@@ -31,7 +31,7 @@ _NEVER = _any_of(
     r"more than 1EB",  # a size that overflowed
     r"out of resource: ",  # a Triton kernel's shared memory
     r"(?i:\b[NR]CCL error)|nccl\w+Error",  # the communicator is lost
-    r"illegal memory access|device-side assert",
+    r"illegal memory access|device-side assert triggered",
 )
 _DEVICE = _any_of(
     r"\b(CUDA|HIP|XPU|NPU|MLU|MUSA|MPS backend) (ran )?out of memory",

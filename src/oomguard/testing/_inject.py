@@ -96,8 +96,8 @@ class Injection(OperatorMode):
         phase = "optimizer" if self.updates.in_progress() else "backward" if in_backward() else "forward"
         computes = traits.allocates and bool(inputs) and not traits.name.endswith("_like")
         uses_weights = computes and any(map(is_parameter, inputs))
-        if uses_weights and phase != "optimizer":
-            self.rows.note(recomputing=phase == "backward")
+        if uses_weights and phase == "forward":
+            self.rows.note()
         if phase != self.phase:
             return False
         rows = self.rows.current() if phase == "forward" else self.rows.latest
@@ -120,6 +120,9 @@ class _Rows:
         if not torch.compiler.is_compiling():
             tensors = tensors_of((args, module_call_keywords()))
             self._calls.append((id(module), next((tensor.size(0) for tensor in tensors if tensor.dim()), None)))
+            # A block that is recomputed by itself may lead with tokens or time, so only known row counts are believed.
+            if in_backward() and self.current() in self._seen:
+                self.note()
 
     def leave(self, module: torch.nn.Module, args: Any, output: Any) -> None:
         if not torch.compiler.is_compiling() and self._calls and self._calls[-1][0] == id(module):
@@ -128,10 +131,8 @@ class _Rows:
     def current(self) -> int:
         return min((rows for _, rows in self._calls if rows is not None), default=0)
 
-    def note(self, recomputing: bool) -> None:
-        # A block that is recomputed by itself may lead with tokens or time, so only known row counts are believed.
-        rows = self.current()
-        if rows and (not recomputing or rows in self._seen):
+    def note(self) -> None:
+        if rows := self.current():
             self.latest = rows
             self._seen.add(rows)
 
