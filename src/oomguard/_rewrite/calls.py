@@ -30,7 +30,7 @@ METHODS = VIEWS | _words(
     "item tolist size dim numel clone copy mean sum std var norm min max argmax argmin topk abs exp sqrt pow square "
     "add sub mul div clamp round eq ne gt ge lt le any all isnan isfinite softmax log_softmax sigmoid repeat "
     "repeat_interleave masked_fill flip new_zeros new_ones format join startswith endswith scale get_last_lr "
-    "autocast unwrap_model"
+    "autocast unwrap_model add_noise"
 )
 COLLECTS = _words("append appendleft extend insert update add setdefault put pop popleft popitem remove discard push")
 HOOKS = _words("retain_grad register_hook register_forward_hook register_full_backward_hook scale_loss")
@@ -41,9 +41,7 @@ LOGS = re.compile(
     r"|add_(scalars?|images?|histogram|text)|set_(postfix|description)\w*"
 )
 COLLECTIVES = re.compile(r"(all_?)?(gather|reduce)(_for_metrics|_object|_into_tensor|_tensor|_dict|_mean)?|barrier")
-FETCHES = re.compile(
-    r"_*(next|(pre)?fetch\w*|(get|next|load|sample|make|read|draw)_?\w*(batch|data|samples?))_*", re.IGNORECASE
-)
+FETCHES = re.compile(r"_*(next|(pre)?fetch\w*|(get|next|load|sample|make|read|draw)_?\w*(batch|data))_*", re.IGNORECASE)
 SWITCHES = re.compile(r"train|eval|requires_grad_|(set|enable|disable)_\w+")
 RESETS = re.compile(r"clear|reset(_\w+)?")
 REPEATABLE = _words("zero_grad register_to_config empty_cache synchronize free_memory collect")

@@ -33,7 +33,7 @@ class Cut:
     fields: dict[str, list[ast.expr]] = field(default_factory=dict)  # `out.loss`, and where it is read later
 
 
-def cut(place: Place, helpers: Helpers) -> Cut:
+def cut(place: Place, helpers: Helpers, outside: Sequence[Facts] = ()) -> Cut:
     """Plan the cut of the block that starts at `place`, or raise a `Refusal`."""
     block = place.block[place.index :]
     holders = [statement for statement in block if any(map(calls.is_backward, calls.calls_in(statement)))]
@@ -45,14 +45,20 @@ def cut(place: Place, helpers: Helpers) -> Cut:
     forward = _first_forward(facts, place)
     inner = [b for b in blocks_of(holder) if any(map(calls.is_backward, calls.calls_in(*b)))]
     if forward is facts[-1] and len(inner) == 1 and isinstance(holder, ast.With | ast.If | ast.Try):
-        return cut(place.enter(inner[0]), helpers)
+        return cut(place.enter(inner[0]), helpers, [*outside, *facts[:-1]])
     if not _only_backward(holder):
-        raise Refusal(holder, "holds the backward pass and more, but not the whole forward pass")
+        apart = "a block that holds the backward pass and more"
+        raise Refusal(holder, f"starts {apart}{'' if forward is facts[-1] else ', after the forward pass has begun'}")
     ahead = facts[: facts.index(forward)]
+
+    def lead(eager: bool) -> Cut:
+        count = _count_leading(ahead, place, eager)
+        return _complete(Cut(place.skip(count), statements[count:]), [*outside, *ahead[:count]], helpers)
+
     try:
-        return _cut_after(place, statements, _leading(ahead, place, eager=True), helpers)
-    except Refusal:
-        return _cut_after(place, statements, _leading(ahead, place, eager=False), helpers)
+        return lead(eager=True)
+    except Refusal:  # `loss = 0` may stand above `zero_grad()`, and it has to be repeated
+        return lead(eager=False)
 
 
 def _only_backward(statement: ast.stmt) -> bool:
@@ -84,8 +90,8 @@ def _first_forward(facts: list[Facts], place: Place) -> Facts:
     return first
 
 
-def _leading(ahead: list[Facts], place: Place, eager: bool) -> list[Facts]:
-    """Those statements before the forward pass that stay where they are: up to the last one that has to."""
+def _count_leading(ahead: list[Facts], place: Place, eager: bool) -> int:
+    """How many of the statements before the forward pass stay where they are: up to the last one that has to."""
 
     def stays(fact: Facts) -> bool:
         if fact.effect or fact.blocker:
@@ -101,13 +107,15 @@ def _leading(ahead: list[Facts], place: Place, eager: bool) -> list[Facts]:
         timed = any(calls.path_of(call.func)[0] == "time" for call in calls.calls_in(fact.node))
         return eager and (picks_rows or clears or timed or isinstance(fact.node, ast.Assert))
 
-    return ahead[: max((index + 1 for index, fact in enumerate(ahead) if stays(fact)), default=0)]
+    return max((index + 1 for index, fact in enumerate(ahead) if stays(fact)), default=0)
 
 
-def _cut_after(place: Place, statements: list[ast.stmt], leading: list[Facts], helpers: Helpers) -> Cut:
-    plan = Cut(place.skip(len(leading)), statements[len(leading) :])
-    facts = gather(plan.statements, place.declared, place.targets, helpers)
-    later = plan.place.reads_after(plan.statements)
+def _complete(plan: Cut, leading: list[Facts], helpers: Helpers) -> Cut:
+    place, statements = plan.place, plan.statements
+    facts = gather(statements, place.declared, place.targets, helpers)
+    later = place.reads_after(statements)
+    if any(node.id == "locals" for node in later):
+        raise Refusal(statements[-1], "is followed by `locals()`, which may read any variable")
     repeated = _sort(plan, facts, {node.id for node in later} | place.captured)
     if not any(calls.computes(node) for fact in repeated for node in walk(fact.node)):
         raise Refusal(statements[-1], "has no forward pass before it that could be repeated")
@@ -204,11 +212,10 @@ def _check_modes(leading: list[Facts], repeated: list[Facts]) -> None:
     used: set[Path] = set()
     settled: set[Path] = set()
     for fact in repeated:
-        for path in fact.switches | fact.resets:
-            if touches([path], used) and not touches([path], settled):
-                raise Refusal(fact.node, f"switches `{'.'.join(path)}` after the step has used it")
-            settled.add(path)
-        used |= fact.reads if fact.unknown else set()
+        for sets, paths in fact.history:
+            if sets and touches(paths, used) and not touches(paths, settled):
+                raise Refusal(fact.node, "switches the mode of something that the step has already used")
+            (settled if sets else used).update(paths)
     reads = {path for fact in repeated for path in fact.reads}
     for fact in leading:
         if touches(fact.resets, reads):
@@ -245,6 +252,7 @@ def _choose_variables(plan: Cut, repeated: list[Facts], later: list[ast.Name]) -
                 raise Refusal(plan.statements[-1], f"leaves a gradient in `{name}` that is read later")
 
     edited = {path[0] for fact in repeated if fact.edits_batch for path in fact.mutates} & set(plan.batch)
+    edited |= _filled_by_callee(repeated, reads, place) & set(plan.batch)
     defined = Flow([n for n in walk(*nodes) if isinstance(n, ast.Import | ast.ImportFrom | Function)]).written
     bound = Flow(nodes, place.bound).bound
     plan.restored = [name for name in plan.batch if name in live - flow.written - edited]
@@ -253,6 +261,14 @@ def _choose_variables(plan: Cut, repeated: list[Facts], later: list[ast.Name]) -
         plan.fields |= fields
         if not fields:
             plan.merged[name] = name in bound
+
+
+def _filled_by_callee(repeated: list[Facts], reads: list[ast.Name], place: Place) -> set[str]:
+    """Names that are handed to a model and later read by key. The model may have put that key in its copy."""
+    given = {ast.unparse(part) for fact in repeated for call in fact.unknown for part in calls.arguments_of(call)}
+    keyed = [node for node in walk(*place.scope.body) if isinstance(node, ast.Subscript) and node.value in reads]
+    stored = {calls.path_of(node)[0] for node in keyed if not isinstance(node.ctx, ast.Load)}
+    return given & {path[0] for path in map(calls.path_of, keyed) if path[-1] != calls.ANY} - stored
 
 
 def _fields(name: str, reads: list[ast.Name], repeated: Sequence[ast.stmt], place: Place) -> dict[str, list[ast.expr]]:

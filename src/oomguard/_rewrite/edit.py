@@ -29,19 +29,26 @@ class Edited:
     steps: tuple[Step, ...]
     previews: tuple[tuple[int, int], ...]
     holds_loop: bool
+    trainers: frozenset[str]  # the functions whose steps are now guarded
 
 
-def edit(lines: list[Line], helpers: Helpers, root: Callable[[ast.Module], Scope] = lambda tree: tree) -> Edited:
+def edit(
+    lines: list[Line],
+    helpers: Helpers,
+    root: Callable[[ast.Module], Scope] = lambda tree: tree,
+    trainers: frozenset[str] = frozenset(),
+) -> Edited:
+    """`trainers` names the functions defined elsewhere whose steps are guarded there."""
     editor = _Editor(lines)
     while True:
-        finder = Finder(root(editor.tree), helpers)
+        finder = Finder(root(editor.tree), helpers, trainers)
         runs = [site.statements for site in finder.sites] + [[statement] for statement in finder.previews]
         if not any(editor.unfold(statements) for statements in runs):
             break
     steps = tuple(editor.step(site) for site in finder.sites)
     previews = tuple(editor.wrap([statement]) for statement in finder.previews)
     holds_loop = bool(finder.loops) or any(isinstance(site.node, Loop) for site in finder.sites)
-    return Edited(editor.result(), editor.guard, steps, previews, holds_loop)
+    return Edited(editor.result(), editor.guard, steps, previews, holds_loop, frozenset(finder.trainers))
 
 
 def names_in(tree: ast.AST) -> set[str]:
@@ -134,7 +141,9 @@ class _Editor:
         return found.replace('"', "'") == ast.unparse(node) and not printed
 
     def _cut(self, plan: Cut) -> None:
-        merged, renames, kept = dict(plan.merged), [], {}
+        merged = dict(plan.merged)
+        renames: list[tuple[ast.expr, str]] = []
+        kept: dict[ast.stmt, list[str]] = {}
         merges: list[tuple[str, str]] = []
         for statement in plan.deferred:
             for name, copy in plan.snapshots[statement].items():

@@ -28,6 +28,8 @@ class Facts:
     switches: set[Path] = field(default_factory=set)  # put in a mode: `model.eval()`
     resets: set[Path] = field(default_factory=set)  # emptied: `features.clear()`
     unknown: list[ast.Call] = field(default_factory=list)
+    # In the order of the source: what is switched or emptied (True), and what an unknown call is given (False).
+    history: list[tuple[bool, set[Path]]] = field(default_factory=list)
     effect: str | None = None  # why it must run exactly once
     blocker: str | None = None  # why it can be neither repeated nor moved
     setter: bool = False  # it changes outer state, to the same end however often it runs
@@ -184,6 +186,7 @@ class _Reader:
             if subject is None or self._is_outer(subject):
                 facts.setter = True
                 (facts.resets if calls.RESETS.fullmatch(name) else facts.switches).update(shares(subject or call))
+                facts.history.append((True, shares(subject or call)))
             else:
                 self._mutate(subject)
         elif subject and name.endswith("_") and not name.endswith("__"):
@@ -195,6 +198,7 @@ class _Reader:
             self._mutate(receiver)
         elif discarded or reach.store or name == "step" or not calls.is_plain(call):
             facts.unknown.append(call)
+            facts.history.append((False, set(_reads(call))))
             if reach.store:
                 self._effect(f"calls {shown}, which {reach.store}")
             elif discarded or name == "step" or calls.METRICS.search(name):

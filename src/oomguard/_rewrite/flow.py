@@ -53,6 +53,8 @@ class Flow:
         self.exposed: list[ast.Name] = []  # reads that may see a value from before the statements
         self.written: set[str] = set()
         self.carried: set[str] = set()  # written after such a read, so that a second run would start differently
+        self._seen: set[str] = set()  # the names of such reads on this path
+        self._loops = 0
         self._left = False  # this path has returned, raised or jumped
         self._visit(*statements)
 
@@ -63,19 +65,24 @@ class Flow:
     def _read(self, node: ast.Name) -> None:
         if node.id not in self.bound:
             self.exposed.append(node)
+            self._seen.add(node.id)
 
     def _write(self, name: str, surely: bool = True) -> None:
         self.written.add(name)
-        if any(node.id == name for node in self.exposed):
+        if name in self._seen:
             self.carried.add(name)
         if surely:
             self.bound.add(name)
 
     def _either(self, *paths: Sequence[ast.AST]) -> None:
         start, left, ends = self.bound, self._left, []
+        seen = set(self._seen)
         for path in paths:
             self.bound, self._left = set(start), False
+            # Outside a loop, one branch never writes what another has read.
+            others, self._seen = self._seen, set(self._seen if self._loops else seen)
             self._visit(*path)
+            self._seen |= others
             if not self._left:
                 ends.append(self.bound)
         self.bound, self._left = (set.intersection(*ends), left) if ends else (start, True)
@@ -106,7 +113,9 @@ class Flow:
         elif isinstance(node, ast.For | ast.AsyncFor | ast.While):
             self._visit(node.test if isinstance(node, ast.While) else node.iter)
             self._forget_deleted(node)
+            self._loops += 1
             self._either(node.body if isinstance(node, ast.While) else [node.target, *node.body], node.orelse, [])
+            self._loops -= 1
         elif isinstance(node, ast.Match):
             self._visit(node.subject)
             self._either(*([case] for case in node.cases), [])

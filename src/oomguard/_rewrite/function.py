@@ -8,6 +8,7 @@ import dis
 import functools
 import inspect
 import linecache
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -131,7 +132,7 @@ def _compile(node: ast.FunctionDef, class_name: str | None, like: CodeType, *ext
     module = compile(shell, like.co_filename, "exec", flags, dont_inherit=True)
     _, _, *inside = codes_in(module)
     code = next(c for c in inside[bool(class_name) :] if c.co_name == like.co_name)
-    return code.replace(**({"co_qualname": like.co_qualname} if hasattr(like, "co_qualname") else {}))
+    return code.replace(co_qualname=like.co_qualname) if sys.version_info >= (3, 11) else code
 
 
 class _File:
@@ -194,7 +195,7 @@ def _is_literal(constant: Any) -> bool:
     return not (isinstance(constant, CodeType) or (isinstance(constant, str) and "<locals>" in constant))
 
 
-def _mentions(code: CodeType, skipped: set[int]) -> set[tuple[int | None, str]]:
+def _mentions(code: CodeType, skipped: set[int]) -> set[tuple[int, str]]:
     """The names, constants and operators on each line, for code whose asserts pytest has rewritten."""
     found = set()
     for inner in codes_in(code):

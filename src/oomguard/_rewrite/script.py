@@ -56,6 +56,18 @@ class Script:
         return b"".join(line if line.endswith(b"\n") else line + b"\n\\ No newline at end of file\n" for line in lines)
 
     @property
+    def imports(self) -> set[str]:
+        nodes = list(ast.walk(self.tree))
+        names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+        names += [node.module or "" for node in nodes if isinstance(node, ast.ImportFrom)]
+        return {name.partition(".")[0] for name in names}
+
+    @property
+    def spawns(self) -> bool:
+        """Whether it starts its own training processes."""
+        return any(calls.name_of(call) in ("spawn", "start_processes") for call in calls.calls_in(self.tree))
+
+    @property
     def flags(self) -> set[str]:
         """The `--options` that the script defines."""
         given = [a for call in calls.calls_in(self.tree) if calls.name_of(call) == "add_argument" for a in call.args]
@@ -63,14 +75,14 @@ class Script:
         return {value for value in values if isinstance(value, str) and value.startswith("--")}
 
 
-def rewrite_script(data: bytes, filename: str) -> Script:
+def rewrite_script(data: bytes, filename: str, trainers: frozenset[str] = frozenset()) -> Script:
     """Raises `SyntaxError` where Python would."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # they are given once, when the result is compiled
         module = compile(data, filename, "exec", dont_inherit=True)
         encoding, _ = tokenize.detect_encoding(iter(data.splitlines(keepends=True)).__next__)
         lines = text.split(data.decode(encoding))
-        return Script(filename, encoding, lines, text.parse(lines), edit(lines, _helpers(module)))
+        return Script(filename, encoding, lines, text.parse(lines), edit(lines, _helpers(module), trainers=trainers))
 
 
 def _helpers(module: CodeType) -> Helpers:

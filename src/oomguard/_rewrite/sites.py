@@ -21,20 +21,20 @@ class Site:
 
 
 class Finder:
-    def __init__(self, root: Scope, helpers: Helpers) -> None:
+    def __init__(self, root: Scope, helpers: Helpers, trainers: frozenset[str]) -> None:
         self.helpers = helpers
         self.sites: list[Site] = []
         self.loops: list[Loop] = []  # those that train, by a step of their own or through a function that has one
-        self._trainers: set[str] = set()  # the functions whose steps are taken care of
+        self.trainers = set(trainers)  # the functions whose steps are taken care of
         self._closures = {
             ast.unparse(argument)
             for call in calls.calls_in(root)
             if calls.name_of(call) == "step"
             for argument in calls.arguments_of(call)
         }
-        scopes = [root, *(node for node in ast.walk(root) if isinstance(node, Function) and node is not root)]
-        self._scopes = [scope for scope in scopes if scope is root or self._may_hold_step(scope)]
-        self._trainers |= {s.name for s in scopes if isinstance(s, Function) and s is not root and _decorated(s)}
+        functions = [node for node in ast.walk(root) if isinstance(node, Function) and node is not root]
+        self._scopes: list[Scope] = [root, *filter(self._may_hold_step, functions)]
+        self.trainers |= {function.name for function in functions if _decorated(function)}
         for hidden in (False, True):
             for scope in self._scopes:
                 self._search(scope, hidden)
@@ -50,9 +50,9 @@ class Finder:
         while fresh := {
             scope.name
             for scope in self._scopes
-            if isinstance(scope, Function) and scope.name not in self._trainers and self._trains(*scope.body)
+            if isinstance(scope, Function) and scope.name not in self.trainers and self._trains(*scope.body)
         }:
-            self._trainers |= fresh
+            self.trainers |= fresh
 
     def _trains(self, *nodes: ast.AST) -> bool:
         """Whether a step that is taken care of runs within these nodes."""
@@ -65,7 +65,7 @@ class Finder:
     def _is_trainer(self, call: ast.Call) -> bool:
         name = calls.name_of(call)
         switch = isinstance(call.func, ast.Attribute) and name == "train" and not call.args  # `model.train()`
-        return name in self._trainers and not switch and not calls.is_update(call)
+        return name in self.trainers and not switch and not calls.is_update(call)
 
     def _hides_step(self, call: ast.Call) -> bool:
         passed = [calls.path_of(argument)[-1] for argument in calls.arguments_of(call)]
@@ -98,9 +98,9 @@ class Finder:
             return
         count = len(self.sites)
         found = [call for statement in scope.body for call in loose(statement)]
-        if found and not hidden and isinstance(scope, Function) and _runs_forward(scope.body, found):
-            if len(self.sites) == count:
-                self._add(scope, scope, found)
+        is_step = found and not hidden and len(self.sites) == count
+        if is_step and isinstance(scope, Function) and _runs_forward(scope.body, found):
+            self._add(scope, scope, found)
 
     def _add(self, scope: Scope, node: Scope | Loop, marked: list[ast.Call]) -> None:
         start = int(isinstance(node, Function) and ast.get_docstring(node) is not None)
@@ -114,15 +114,6 @@ class Finder:
         try:
             if not any(map(calls.is_backward, marked)):
                 raise Refusal(holders[0], "trains through a function whose backward call can't be cut")
-            for inner in walk(*scope.body):
-                if isinstance(inner, ast.Call) and ast.unparse(inner).startswith(
-                    ("locals(", "vars()", "eval(", "exec(")
-                ) and not any(
-                    inner in ast.walk(s) for s in scope.body if s.end_lineno and s.end_lineno < node.body[0].lineno
-                ):
-                    raise Refusal(
-                        holders[0], f"is in reach of `{calls.name_of(inner)}()`, which may read any variable"
-                    )
             plan = cut(Place(scope, node, node.body, start), self.helpers)
         except Refusal as refusal:
             plan = refusal
