@@ -207,12 +207,14 @@ class PerParameterUpdate(Update):
         members.sort(key=lambda member: member[1].numel())
         self.store.half_updated = self._half
         for (group, parameter), following in zip(members, [*members[1:], None], strict=True):
-            self.store.busy = (id(parameter),)
+            self.store.busy, plan = (id(parameter),), self.store.special
             self._bring_state(parameter)
             if following is not None:
                 self._prefetch(following[1])
             self._update(group, parameter)
             self.store.busy = ()
+            if self.store.special is not plan:  # made while this parameter's state may have been half born
+                self.store.plan(self.device)
             self.store.settle(parameter, self.device, fetch=False)
             self._keep_converted_state(parameter)
 

@@ -108,7 +108,7 @@ class WholeUpdate(Update):
         self._inputs = self._parameters + ([] if has_closure else tensors_in([p.grad for p in self._parameters]))
         self._versions = [version(tensor) for tensor in self._inputs]
         self._snapshot = _Snapshot(self.optimizer)
-        self._mode: StreamOperators | None = None
+        self._writes: Counter[int] | None = None  # None while the step runs natively
         self._state_storages: set[int] = set()
 
     def run(self) -> object:
@@ -129,10 +129,11 @@ class WholeUpdate(Update):
         state = [tensor for parameter in self._parameters for tensor in store.tensors(parameter)]
         self._state_storages = {id(storage) for tensor in state for storage in storages_of(tensor)}
         state.clear()
-        self._mode = StreamOperators(store.host, self.device, self.relieve)
+        mode = StreamOperators(store.host, self.device, self.relieve)
+        self._writes = mode.writes  # keeping the mode would make a cycle that holds the gradients
         undos: list[Undo] = [group_by_parameter()]
         try:
-            with self._mode:
+            with mode:
                 result = self.step()
         finally:
             undo_all(undos)
@@ -143,7 +144,7 @@ class WholeUpdate(Update):
         return result
 
     def _writes_to(self, tensor: torch.Tensor) -> int:
-        return max((self._mode.writes[id(s)] for s in storages_of(tensor)), default=0) if self._mode else 0
+        return max((self._writes[id(s)] for s in storages_of(tensor)), default=0) if self._writes else 0
 
     def free_own_memory(self) -> bool:
         """State that this step has made goes to the host as soon as its room is needed."""
@@ -152,7 +153,7 @@ class WholeUpdate(Update):
     def progress(self) -> str | None:
         """Also takes back the Python side of a step that wrote nothing."""
         total = len(self._parameters)
-        if self._mode is None and not all(self._watched.get(id(p)) for p in self._parameters):
+        if self._writes is None and not all(self._watched.get(id(p)) for p in self._parameters):
             return (
                 f"any of its {total} parameter tensors, and their optimizer state, may have some or all of this step's "
                 "update, since it writes in a way that PyTorch doesn't count (such as through .data)"
@@ -160,7 +161,7 @@ class WholeUpdate(Update):
         changed = [
             version(t) != seen or self._writes_to(t) for t, seen in zip(self._inputs, self._versions, strict=True)
         ]
-        wrote_state = self._mode is not None and not self._state_storages.isdisjoint(self._mode.writes)
+        wrote_state = not self._state_storages.isdisjoint(self._writes or ())
         if not (any(changed) or wrote_state or self._snapshot.tensors_changed()):
             self._snapshot.restore()
             return None
