@@ -54,15 +54,6 @@ def test_every_write_raises_the_version_by_one():
     assert optim.versions(tensors) == [3, 2]
 
 
-def test_aliases_are_seen():
-    tensor = torch.ones(4)
-    assert not optim.has_aliases(tensor)
-    alias = tensor.data
-    assert optim.has_aliases(tensor)
-    del alias
-    assert not optim.has_aliases(tensor)
-
-
 def test_only_real_optimizers_have_hook_tables():
     class Wrapper(torch.optim.Optimizer):
         def __init__(self, optimizer):

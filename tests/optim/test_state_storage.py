@@ -181,6 +181,16 @@ def test_host_state_is_exact_for_any_optimizer(make, switch_at, device):
     assert_same(train(optimizer, 1, 4), train(build(make), 5))
 
 
+def test_state_with_a_live_view_stays_where_it_is(device):
+    optimizer = train(build(Lion), 1)
+    average = optimizer.state[parameters_of(optimizer)[0]]["average"]
+    view = average.view(-1)
+    Adapter.of(optimizer).store(Storage(host_bytes=ALL), device)
+    assert_same(train(optimizer, 2, 1), train(build(Lion), 3))
+    assert Adapter.of(optimizer).state_bytes(device)[0] == average.nbytes + 512
+    assert view.data_ptr() == average.data_ptr()
+
+
 def test_only_as_much_as_needed_goes_to_the_host(device):
     adapter = Adapter.of(optimizer := train(build(), 1))
     before = device.allocated()
@@ -189,7 +199,7 @@ def test_only_as_much_as_needed_goes_to_the_host(device):
     assert_same(train(optimizer, 2, 1), train(build(), 3))
 
 
-@pytest.mark.parametrize("make", [AdamW, Lion, Coupled, partial(Subclass, foreach=False)])
+@pytest.mark.parametrize("make", [AdamW, Lion, Coupled, Subclass, partial(Subclass, foreach=True)])
 @pytest.mark.parametrize("ahead", [True, False], ids=["ahead", "mid-step"])
 def test_a_first_step_fits_where_its_state_does_not(make, ahead):
     def relieve(error, tries):

@@ -117,7 +117,8 @@ def test_a_subclass_that_calls_super_is_intercepted_once():
     assert_same(optimizer, expected)
 
 
-def test_the_ordinary_path_is_one_native_call_with_no_mode():
+@pytest.mark.parametrize("form", ["foreach", "fused"])
+def test_the_ordinary_path_is_one_native_call_with_no_mode(form):
     seen = []
 
     class Watching(AdamW):
@@ -126,7 +127,7 @@ def test_the_ordinary_path_is_one_native_call_with_no_mode():
             return super()._init_group(group, *lists)
 
     with protected():
-        train(Watching(weights((8, 4), (8,), (3, 8))), 2)
+        train(Watching(weights((8, 4), (8,), (3, 8)), **{form: True}), 2)
     assert seen == [(1, 1), (1, 1), (1, 1), (3, 0)]
 
 

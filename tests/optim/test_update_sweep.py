@@ -6,11 +6,12 @@ from functools import partial
 
 import pytest
 import torch
-from optim_tools import Coupled, Crash, Lion, assert_same, give_gradients, parameters_of, protected, train, weights
+from optim_tools import CPU, Coupled, Crash, Lion, assert_same, give_gradients, parameters_of, protected, train, weights
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 from torch.optim import SGD, Adam, AdamW, RMSprop
 
-from oomguard._optim import Adapter, HalfUpdate
+from oomguard._memory.device import Device
+from oomguard._optim import Adapter, HalfUpdate, Storage
 
 OPTIMIZERS = {
     "sgd": partial(SGD, weight_decay=0.1),
@@ -138,3 +139,30 @@ def test_bitsandbytes_own_optimizer():
     from bitsandbytes.optim import AdamW8bit
 
     assert set(outcomes(partial(AdamW8bit, min_8bit_size=8), anywhere=True)) == {True}
+
+
+@pytest.mark.parametrize("foreach", [False, True])
+def test_sharded_parameters(foreach):
+    from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+
+    def fit(crash):
+        shards = [torch.nn.Parameter(distribute_tensor(w.detach(), mesh, [Shard(0)])) for w in weights((8, 4), (6,))]
+        optimizer = AdamW(shards, foreach=foreach)
+        for context in (nullcontext(), crash):
+            for shard in shards:
+                shard.grad = shard.detach().sin()
+            with context:
+                optimizer.step()
+        assert "DTensor" in Adapter.of(optimizer).problem(Storage(quantized=True), Device(CPU))
+        return [shard.to_local() for shard in shards]
+
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        mesh = init_device_mesh("cpu", (1,))
+        expected = fit(counter := Crash(anywhere=True))
+        with protected():
+            for at in range(counter.seen):
+                assert all(map(torch.equal, fit(Crash(at, anywhere=True)), expected))
+    finally:
+        torch.distributed.destroy_process_group()
+    assert counter.seen > 5

@@ -126,12 +126,6 @@ def versions(tensors: Iterable[Any]) -> list[int]:
     return [tensor._version for tensor in tensors]
 
 
-def has_aliases(tensor: torch.Tensor) -> bool:
-    """Whether another tensor shares its memory. The tensor and the storage's Python object count one each."""
-    storage = tensor.untyped_storage()
-    return bool(torch._C._storage_Use_Count(storage._cdata) > 2)
-
-
 def real_tensors() -> AbstractContextManager[Any]:
     """Leave every dispatch mode, fake tensors included."""
     return _disable_current_modes()

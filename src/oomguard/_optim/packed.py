@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from oomguard._internals.optim import real_tensors
+from oomguard._internals.storage import faking
 from oomguard._memory.device import Device
 from oomguard._memory.errors import is_oom
 from oomguard._optim.host import HostTensors
@@ -128,7 +129,7 @@ class Packer:
         if form == PLAIN:
             result["step"] = _step_tensor(state["step"], parameter.device if group.get("fused") else "cpu")
         else:
-            result["step"] = int(state["step"])
+            result["step"] = 1 if faking() else int(state["step"])  # a fake tensor has no value
         return result
 
     def plain(self, state: State, device: Device) -> State:

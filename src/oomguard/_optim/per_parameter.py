@@ -5,21 +5,23 @@ from __future__ import annotations
 import copy
 import traceback
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from itertools import chain
+from operator import attrgetter, is_
 from typing import Any
 
 import torch
 
+from oomguard._internals.dispatch import mode_depth
 from oomguard._internals.optim import versions
 from oomguard._memory.device import Device
 from oomguard._memory.errors import classify
 from oomguard._memory.retry import Relieve, retrying
 from oomguard._optim.kinds import ALWAYS_RESUME, Group, Kind, is_stateless
-from oomguard._optim.packed import PLAIN
+from oomguard._optim.packed import PLAIN, State
 from oomguard._optim.replay import CannotResume, CountWrites, Landed, Replay, landed_since
-from oomguard._optim.state import StateStore
+from oomguard._optim.state import EVERY, StateStore
 from oomguard._optim.update import Update
-
-Member = tuple[Group, torch.Tensor]
 
 _PLAIN_TYPES = {torch.Tensor, torch.nn.Parameter}
 
@@ -48,30 +50,38 @@ class PerParameterUpdate(Update):
         self._overflowed: bool | None = None
 
     def run(self) -> None:
-        store = self.store
-        members = [(group, p) for group in self._groups for p in group["params"] if p.grad is not None]
-        states = {id(p): state for p, state in self.optimizer.state.items() if state}
-        new = {id(p) for group, p in members if id(p) not in states and not is_stateless(store.family, group)}
+        store, states = self.store, self.optimizer.state
         if store.kind is Kind.BITSANDBYTES:
             _start_bitsandbytes(self.optimizer)
-        if new:
-            retrying(lambda: self._try_room_for(new), self.relieve)
-        native = members
-        single: list[Member] = []
-        if new or store.special or self._all_singly:
-            native = []
-            for group, p in members:
-                apart = self._all_singly or id(p) in new or id(p) in store.special
-                (single if apart else native).append((group, p))
+        parameters = [parameter for group in self._groups for parameter in group["params"]]
         try:
             store.all_groups = self._groups
-            if native or not single:
-                single += self._natively(native, [states.get(id(p), {}) for _, p in native], whole=not single)
+            # The ordinary case, told cheaply: the state has an entry for each parameter, made in their order.
+            warm = len(states) == len(parameters) and all(map(is_, states, parameters)) and all(states.values())
+            if warm and store.kind is Kind.REPLAYABLE and not (store.special or self._all_singly or self._chunked):
+                single = self._natively(parameters, list(states.values()), whole=True)
+            else:
+                single = self._natively_where_possible([p for p in parameters if p.grad is not None])
             if single:
-                self._singly(single)
+                self._singly([parameter for parameter in single if parameter.grad is not None])
         finally:
-            store.busy = store.half_updated = ()
-            store.all_groups = self._prefetched = None
+            store.half_updated = ()
+            store.busy = store.all_groups = self._prefetched = None
+
+    def _natively_where_possible(self, parameters: list[torch.Tensor]) -> list[torch.Tensor]:
+        """Returns the parameters that are left."""
+        store = self.store
+        states = {id(parameter): state for parameter, state in self.optimizer.state.items() if state}
+        new = set(map(id, parameters)) - states.keys()
+        new -= {id(p) for group in self._groups if is_stateless(store.family, group) for p in group["params"]}
+        if new:
+            retrying(lambda: self._try_room_for(new), self.relieve)
+        if self._all_singly:
+            return parameters
+        apart = new | store.special.keys()
+        single = [parameter for parameter in parameters if id(parameter) in apart] if apart else []
+        native = [parameter for parameter in parameters if id(parameter) not in apart] if single else parameters
+        return single + self._natively(native, [states.get(id(p), {}) for p in native], whole=not single)
 
     def progress(self) -> str | None:
         if not self._finished and not self._half:
@@ -101,46 +111,60 @@ class PerParameterUpdate(Update):
             ballast = [torch.empty(size, dtype=torch.uint8, device=self.device.where) for size in sizes]
             ballast.clear()
 
-    def _natively(self, members: list[Member], states: list[dict[str, Any]], whole: bool) -> list[Member]:
-        """Returns the members that an OOM left unfinished."""
-        kind, parameters = self.store.kind, [parameter for _, parameter in members]
-        gradients = [parameter.grad for parameter in parameters]
-        steps = [] if kind is Kind.REPLAYABLE else [state["step"] for state in states]
-        tensors: list[Any] = []
-        before: list[int] | None = []
-        if kind is not Kind.BITSANDBYTES:
-            tensors = [*parameters, *gradients, *[value for state in states for value in state.values()]]
-            if steps:
-                tensors = [value for value in tensors if isinstance(value, torch.Tensor)]
-            before = self._versions(parameters, tensors)
-        self.store.busy = set(map(id, parameters))
+    def _natively(self, parameters: list[torch.Tensor], states: list[State], whole: bool) -> list[torch.Tensor]:
+        """Returns the parameters that an OOM left unfinished."""
+        store = self.store
+        if self._allocates_nothing(parameters):
+            self._step_unwatched(parameters, whole)
+            return []
+        # Adam never writes to gradients, and every tensor that isn't noted saves time.
+        gradients = [] if store.is_adam else [g for g in map(attrgetter("grad"), parameters) if g is not None]
+        tensors = [*parameters, *gradients, *chain.from_iterable(map(dict.values, states))]
+        steps = [] if store.kind is Kind.REPLAYABLE else [state["step"] for state in states]
+        if steps:
+            tensors = [t for t in tensors if isinstance(t, torch.Tensor)] if store.kind is Kind.SEQUENTIAL else []
+        before = self._versions(parameters, tensors) if tensors else []
         counter = CountWrites() if before is None else None
+        store.busy = EVERY
         try:
-            if counter is None:
-                self._step_in_chunks(members, whole)
-            else:
-                with counter:
-                    self._step_in_chunks(members, whole)
+            with counter or nullcontext():
+                self._step_in_chunks(parameters, whole)
         except Exception as error:
             if classify(error) is None and not getattr(error, "final", False):
                 raise
-            self.interrupted, self._half = True, set(map(id, parameters))
+            self.interrupted, self._half = True, {id(p) for p in parameters if p.grad is not None}
             try:
                 if counter is None:
-                    self._landed = landed_since(tensors, before or [], lenient=gradients) if tensors else {}
+                    self._landed = landed_since(tensors, before or [], lenient=gradients)
                 elif any(parameter.is_complex() for parameter in parameters):
                     raise CannotResume("writes to complex parameters can't be counted here")
                 else:
                     self._landed = counter.landed
-                members = self._unfinished(members, states, steps, error) if steps else members
+                parameters = self._unfinished(parameters, states, steps, error) if steps else parameters
             except CannotResume as reason:
                 raise reason from error
-            self._half = {id(p) for _, p in members if any(id(t) in self._landed for t in (p, *self.store.tensors(p)))}
+            self._half = {id(p) for p in parameters if any(id(t) in self._landed for t in (p, *store.tensors(p)))}
             if classify(error) is None:
                 raise
-            return members
-        self._finished = len(members)
+            return parameters
+        self._finished = len(parameters)
         return []
+
+    def _allocates_nothing(self, parameters: list[torch.Tensor]) -> bool:
+        """True of a warm fused step on one device, unless a dispatch mode has needs of its own."""
+        fused = all(group.get("fused") for group in self._groups) and not mode_depth()
+        plain = fused and _PLAIN_TYPES.issuperset(map(type, parameters))
+        return plain and len(set(map(torch.Tensor.get_device, parameters))) == 1
+
+    def _step_unwatched(self, parameters: list[torch.Tensor], whole: bool) -> None:
+        try:
+            self._step_in_chunks(parameters, whole)
+        except Exception as error:
+            if classify(error) is None:
+                raise
+            self._half = set(map(id, parameters))
+            raise CannotResume("a fused kernel failed, and those leave no record of their writes") from error
+        self._finished = len(parameters)
 
     def _versions(self, parameters: list[torch.Tensor], tensors: list[Any]) -> list[int] | None:
         """None where the version counters won't tell what has been written."""
@@ -152,12 +176,12 @@ class PerParameterUpdate(Update):
             return None
 
     def _unfinished(
-        self, members: list[Member], states: list[dict[str, Any]], steps: list[int], error: BaseException
-    ) -> list[Member]:
+        self, parameters: list[torch.Tensor], states: list[State], steps: list[int], error: BaseException
+    ) -> list[torch.Tensor]:
         """For optimizers that count a parameter's step as they begin it: all before the last one begun are done."""
         done = sum(state["step"] != step for state, step in zip(states, steps, strict=True))
         self._finished = max(0, done - 1)
-        self._half = {id(parameter) for _, parameter in members[self._finished : done]}
+        self._half = set(map(id, parameters[self._finished : done]))
         again = done > 0
         if self.store.kind is Kind.BITSANDBYTES:
             functions = [frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)]
@@ -167,24 +191,28 @@ class PerParameterUpdate(Update):
         self._finished = done - again
         if again:
             states[done - 1]["step"] = steps[done - 1]
-        return members[self._finished :]
+        return parameters[self._finished :]
 
-    def _step_in_chunks(self, members: list[Member], whole: bool) -> None:
+    def _members(self, parameters: list[torch.Tensor]) -> list[tuple[Group, torch.Tensor]]:
+        chosen = set(map(id, parameters))
+        return [(group, parameter) for group, parameter in self.store.members() if id(parameter) in chosen]
+
+    def _step_in_chunks(self, parameters: list[torch.Tensor], whole: bool) -> None:
         if whole and not self._chunked:
             self.step()
             return
         # No chunk then needs more temporaries than the largest parameter does alone.
-        most = max((p.numel() for _, p in members), default=0) if self._chunked else float("inf")
+        most = max((p.numel() for p in parameters), default=0) if self._chunked else float("inf")
         chunks: list[tuple[Group, list[torch.Tensor]]] = []
         size = 0
-        for group, parameter in members:
+        for group, parameter in self._members(parameters):
             size += parameter.numel()
             if not chunks or chunks[-1][0] is not group or size > most:
                 chunks.append((group, []))
                 size = parameter.numel()
             chunks[-1][1].append(parameter)
-        for group, parameters in chunks:
-            self._step_only(group, parameters)
+        for group, chunk in chunks:
+            self._step_only(group, chunk)
 
     def _step_only(self, group: Group, parameters: Sequence[torch.Tensor]) -> None:
         optimizer: Any = self.optimizer
@@ -202,17 +230,17 @@ class PerParameterUpdate(Update):
             if manager is not None:
                 optimizer.mng = manager
 
-    def _singly(self, members: list[Member]) -> None:
+    def _singly(self, parameters: list[torch.Tensor]) -> None:
         # Smallest first: by the time a large one needs room, the others are finished and their state can shrink.
-        members.sort(key=lambda member: member[1].numel())
+        members = sorted(self._members(parameters), key=lambda member: member[1].numel())
         self.store.half_updated = self._half
         for (group, parameter), following in zip(members, [*members[1:], None], strict=True):
-            self.store.busy, plan = (id(parameter),), self.store.special
+            self.store.busy, plan = id(parameter), self.store.special
             self._bring_state(parameter)
             if following is not None:
                 self._prefetch(following[1])
             self._update(group, parameter)
-            self.store.busy = ()
+            self.store.busy = None
             if self.store.special is not plan:  # made while this parameter's state may have been half born
                 self.store.plan(self.device)
             self.store.settle(parameter, self.device, fetch=False)

@@ -11,7 +11,6 @@ import torch
 from torch.optim import Optimizer
 
 from oomguard._internals.dispatch import tensors_in
-from oomguard._internals.optim import has_aliases
 from oomguard._internals.storage import dense_parts
 from oomguard._memory.device import Device, outside_inference
 from oomguard._memory.errors import classify
@@ -20,6 +19,7 @@ from oomguard._optim.host import HostTensors
 from oomguard._optim.kinds import Group, Kind, expected_state, family_of, kind_of
 from oomguard._optim.packed import PLAIN, Format, format_of
 
+EVERY = -1
 _TINY = 256  # counters and code books never leave the device
 
 
@@ -48,6 +48,13 @@ class Slot(NamedTuple):
         return self.staying if self.on_host else self.staying + self.movable
 
 
+def _can_move(tensor: torch.Tensor) -> bool:
+    """Part of a larger buffer would free nothing by leaving."""
+    return (
+        tensor.numel() > _TINY and tensor.layout == torch.strided and tensor.nbytes == tensor.untyped_storage().nbytes()
+    )
+
+
 class StateStore:
     """Brings the state, one parameter at a time, to the storage that was asked for."""
 
@@ -56,12 +63,12 @@ class StateStore:
         self.family, self.kind = family_of(optimizer), kind_of(optimizer)
         self.storage = Storage()
         self.keep_32bit: set[int] = set()
-        self.host = HostTensors()
+        self.host = HostTensors(mind_views=self.kind is Kind.UNKNOWN)
         self.packer = packed.Packer(self.host)
         self.all_groups: list[Group] | None = None  # set while the optimizer is shown only some of its parameters
         # The rest are keyed by the parameter's id.
         self.special: dict[int, Slot] = {}  # not, or not to be, plain and on the device
-        self.busy: Collection[int] = ()  # being updated right now
+        self.busy: int | None = None  # being updated right now, or EVERY
         self.half_updated: Collection[int] = ()  # can move, but can't change format
 
     @property
@@ -120,7 +127,7 @@ class StateStore:
             form = Format(storage.quantized and id(parameter) not in keep_32bit, storage.paged)
         if born and form == self.format(parameter):
             parts = [part for tensor in self.tensors(parameter) if tensor.dim() for part in dense_parts(tensor)]
-            sizes = [(self._can_move(t), t.nbytes) for t in parts if t in self.host or device.holds(t)]
+            sizes = [(_can_move(t), t.nbytes) for t in parts if t in self.host or device.holds(t)]
         elif not born and not (parameter.requires_grad and (parameter.grad is not None or not started)):
             sizes = []
         elif form != PLAIN:
@@ -131,12 +138,6 @@ class StateStore:
             sizes = [(count > _TINY, count * width) for width in widths]
         staying = [size for movable, size in sizes if not movable]
         return Slot(group, parameter, form, born, staying, [size for movable, size in sizes if movable])
-
-    def _can_move(self, tensor: torch.Tensor) -> bool:
-        if tensor.numel() <= _TINY or tensor.layout != torch.strided:
-            return False
-        # A view would be left behind, and an unknown optimizer may go on using it.
-        return self.kind is not Kind.UNKNOWN or not has_aliases(tensor)
 
     def plan(self, device: Device) -> list[Slot]:
         """Work out where each parameter's state belongs, without moving any."""
@@ -167,7 +168,7 @@ class StateStore:
     def settle(self, parameter: torch.Tensor, device: Device, fetch: bool) -> bool:
         """Bring one parameter's state to where it belongs. Without `fetch`, this needs no room on the device."""
         slot = self.special.get(id(parameter))
-        if slot is None or id(parameter) in self.busy or not self.optimizer.state.get(parameter):
+        if slot is None or self.busy in (id(parameter), EVERY) or not self.optimizer.state.get(parameter):
             return False
         evicted = False
         with outside_inference(), torch.no_grad():
@@ -175,10 +176,9 @@ class StateStore:
                 self._convert(slot, device)
             for tensor in self.tensors(parameter):
                 if tensor not in self.host:
-                    if slot.on_host and self._can_move(tensor) and device.holds(tensor):
-                        self.host.evict(tensor, device)
-                        evicted = True
-                elif fetch and (tensor.numel() <= _TINY or (not slot.on_host and self._can_move(tensor))):
+                    if slot.on_host and _can_move(tensor) and device.holds(tensor):
+                        evicted |= self.host.evict(tensor, device)
+                elif fetch and not (slot.on_host and tensor.numel() > _TINY):
                     self.host.fetch(tensor, device)
         if slot.form == PLAIN and not slot.on_host and self._is_native(parameter):
             del self.special[id(parameter)]

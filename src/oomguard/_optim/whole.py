@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -28,18 +29,24 @@ class StreamOperators(OperatorMode):
         super().__init__()
         self.host, self.device, self.relieve = host, device, relieve
         self.writes: Counter[int] = Counter()  # by the storage's id
+        self._results: list[weakref.ref[torch.Tensor]] = []  # of foreach operators, together as large as the model
 
     def run(self, operator: Any, args: Arguments, kwargs: dict[str, Any]) -> Any:
         # Making room may move this very operator's inputs, so each try looks at them afresh.
-        return retrying(lambda: self._try(operator, args, kwargs), self.relieve)
+        return retrying(lambda: self._try(operator, args, kwargs), self._make_room)
+
+    def _make_room(self, error: BaseException, tries: int) -> None:
+        results, self._results = tensors_in([result() for result in self._results]), []
+        if not sum(self.host.evict(result, self.device) for result in results):
+            self.relieve(error, tries)
 
     def _try(self, operator: Any, args: Arguments, kwargs: dict[str, Any]) -> Any:
         written = written_tensors(operator, args, kwargs)
         away = {}
         if self.host and traits_of(operator).reads and torch.Tag.inplace_view not in getattr(operator, "tags", ()):
             away = {id(t): t for t in tensors_in([args, list(kwargs.values())]) if t in self.host}
-        if away and (calls := one_by_one(operator, args)):
-            return joined([self.run(operator, call, kwargs) for call in calls])
+        if self.host and (calls := one_by_one(operator, args)):
+            return joined([self._noting(self.run(operator, call, kwargs)) for call in calls])
         copies = {key: self.device.to_device(tensor) for key, tensor in away.items()}
         if copies:
             args, kwargs = _swap(args, copies), {name: _swap(value, copies) for name, value in kwargs.items()}
@@ -49,6 +56,10 @@ class StreamOperators(OperatorMode):
             if id(tensor) in copies:
                 self._write_back(tensor, copies[id(tensor)])
         return _swap(result, {id(copies[key]): tensor for key, tensor in away.items()}) if away else result
+
+    def _noting(self, results: Any) -> Any:
+        self._results += [weakref.ref(result) for result in tensors_in(results) if result.dim()]
+        return results
 
     def _write_back(self, tensor: torch.Tensor, changed: torch.Tensor) -> None:
         retrying(lambda: tensor.detach().copy_(changed), self.relieve)
