@@ -79,6 +79,7 @@ def train(optimizer, steps, start=0):
 
 def assert_same(optimizer, expected):
     ours, theirs = ((parameters_of(each), each.state_dict()["state"]) for each in (optimizer, expected))
+    assert list(ours[1]) == list(theirs[1])
     with real_tensors():  # the comparison is not the simulator's business
         torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 

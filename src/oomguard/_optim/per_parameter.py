@@ -44,6 +44,7 @@ class PerParameterUpdate(Update):
         self._chunked = chunked
         self._all_singly = careful and store.kind is not Kind.BITSANDBYTES and store.family not in ALWAYS_RESUME
         self._finished = 0
+        self._entered: list[torch.Tensor] = []
         self._half: set[int] = set()
         self._landed: Landed = {}
         self._prefetched: tuple[list[torch.Tensor], Callable[[], list[torch.Tensor]]] | None = None
@@ -65,6 +66,9 @@ class PerParameterUpdate(Update):
             if single:
                 self._singly([parameter for parameter in single if parameter.grad is not None])
         finally:
+            for parameter in self._entered:
+                if not states[parameter]:
+                    del states[parameter]
             store.half_updated = ()
             store.busy = store.all_groups = self._prefetched = None
 
@@ -76,6 +80,9 @@ class PerParameterUpdate(Update):
         new -= {id(p) for group in self._groups if is_stateless(store.family, group) for p in group["params"]}
         if new:
             retrying(lambda: self._try_room_for(new), self.relieve)
+            # They are stepped in another order, but their entries get the order that PyTorch would give them.
+            self._entered = [p for p in parameters if id(p) in new and p not in self.optimizer.state]
+            self.optimizer.state.update((parameter, {}) for parameter in self._entered)
         if self._all_singly:
             return parameters
         apart = new | store.special.keys()
@@ -305,8 +312,6 @@ class PerParameterUpdate(Update):
             elif parameter in states:  # half-made state would raise a KeyError at the next step
                 states[parameter].clear()
                 states[parameter].update(before)
-                if not before:
-                    del states[parameter]
             raise
         self._half.discard(id(parameter))
         self._finished += 1
