@@ -73,6 +73,7 @@ def test_the_edit_keeps_comments_and_strings():
         ("state.scale += 1\nout = out * state.scale", "the loss depends on"),
         ("out = out + model(next(others))", "fetches data"),
         ("out = accelerator.gather(out)", "collective"),
+        ("head_model = Head().cuda()\nout = head_model(out)", "builds `head_model`"),
         ("out.retain_grad()", "retain_grad"),
         ("optimizer.step()", "calls `optimizer.step`"),
         ("norms.append(model.weight.grad.norm())", "before the backward pass"),

@@ -52,6 +52,7 @@ def loops_of(code: CodeType) -> list[range]:
     """The offsets that each `for` or `while` statement covers."""
     instructions = list(dis.get_instructions(code))
     index = {instruction.offset: position for position, instruction in enumerate(instructions)}
+    handlers = getattr(dis.Bytecode(code), "exception_entries", ())  # jumps, before Python 3.11
 
     def reaches(start: int, goal: int) -> bool:
         seen, pending = set(), [start]
@@ -61,6 +62,7 @@ def loops_of(code: CodeType) -> list[range]:
                 seen.add(position)
                 step = instructions[position]
                 pending += [index[step.argval]] if step.opcode in _JUMPS else []
+                pending += [index[entry.target] for entry in handlers if entry.start <= step.offset < entry.end]
                 pending += [] if step.opname.startswith(_ENDS) else [position + 1]
         return goal in seen
 

@@ -90,6 +90,12 @@ def is_update(call: ast.Call) -> bool:
     return name == "step" and any(OPTIMIZERS.search(part) for part in receiver[-2:])
 
 
+def builds_model(name: str, value: ast.expr) -> bool:
+    """Whether assigning `value` to `name` makes new weights or a new optimizer."""
+    is_state = re.search(r"(model|net|module|coder|optimizer)$|^opt$", name, re.IGNORECASE)
+    return bool(is_state) and any(name_of(call)[0].isupper() for call in calls_in(value))
+
+
 def is_plain(call: ast.Call) -> bool:
     """Whether the call only computes a value, and runs no model."""
     path = path_of(call.func)

@@ -139,6 +139,8 @@ class _Reader:
             for index, part in enumerate(target.elts):
                 self._assign(part, value.elts[index] if paired and isinstance(value, ast.Tuple) else value, surely)
         elif isinstance(target, ast.Name):
+            if calls.builds_model(target.id, value):
+                self._effect(f"builds `{target.id}`")
             views, outer = shares(value), self._is_outer(value)
             views = views.union(*(self.views.get(path[0], ()) for path in views))
             self.views[target.id] = views if surely else views | self.views.get(target.id, set())

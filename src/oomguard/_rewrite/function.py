@@ -186,8 +186,13 @@ def _file_of(function: FunctionType) -> _File | Declined:
 
 def _essence(code: CodeType) -> list[Any]:
     return [
-        (c.co_code, c.co_names, c.co_varnames, [repr(k) for k in c.co_consts if _is_literal(k)]) for c in codes_in(code)
+        (c.co_code, c.co_names, c.co_varnames, [_shown(k) for k in c.co_consts if _is_literal(k)])
+        for c in codes_in(code)
     ]
+
+
+def _shown(constant: Any) -> str:
+    return repr(sorted(map(repr, constant)) if isinstance(constant, frozenset) else constant)
 
 
 def _is_literal(constant: Any) -> bool:
@@ -204,5 +209,5 @@ def _mentions(code: CodeType, skipped: set[int]) -> set[tuple[int, str]]:
             line = lines.get(step.offset)
             named = step.opcode in _NAMING and step.argval is not None and _is_literal(step.argval)
             if line and line not in skipped and (named or step.opname.startswith(("BINARY", "INPLACE"))):
-                found.add((line, repr(step.argval) if named else step.opname + step.argrepr))
+                found.add((line, _shown(step.argval) if named else step.opname + step.argrepr))
     return found

@@ -103,7 +103,7 @@ class Place:
             if isinstance(node, ast.If):
                 fixed = not any(isinstance(part, ast.Call | ast.BinOp) for part in ast.walk(node.test))
                 if not fixed or Flow([node.test]).needs & moving:
-                    found |= Flow([node]).written
+                    found |= (flow := Flow([node])).written - flow.bound
             elif isinstance(node, ast.stmt) and blocks_of(node) and not isinstance(node, ast.With):
                 found |= Flow([node]).written
         return found
