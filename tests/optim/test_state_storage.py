@@ -253,12 +253,16 @@ def test_an_oom_in_a_packed_step_changes_nothing(storage, device):
         assert_same(run(Crash(at, anywhere=True)), expected)
 
 
-def test_conversion_needs_no_free_memory():
+@pytest.mark.parametrize("offloaded", [0, ALL])
+def test_conversion_needs_no_free_memory(offloaded):
     with limit_memory("1GiB") as memory:
         optimizer = train(build(), 2)
-        memory.device.limit = full = memory.device.allocated()
-        Adapter.of(optimizer).store(Storage(quantized=True), memory.device)
+        full = memory.device.allocated()
+        Adapter.of(optimizer).store(Storage(host_bytes=offloaded), memory.device)
+        memory.device.limit = memory.device.allocated() + 1024 * bool(offloaded)  # for the scales
+        Adapter.of(optimizer).store(Storage(quantized=True, host_bytes=offloaded), memory.device)
         assert full - memory.device.allocated() > 5.8 * LARGE
+        memory.device.limit = full
         train(optimizer, 2, 2)
     assert memory.device.mixed == []
     assert drift(optimizer, train(build(), 4)) < 0.03

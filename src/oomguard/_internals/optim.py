@@ -99,6 +99,8 @@ def unwrapped(optimizer: Any) -> Optimizer:
     """The optimizer inside accelerate's or Lightning's wrapper. Only real ones have run `Optimizer.__init__`."""
     while "_optimizer_step_pre_hooks" not in vars(optimizer):
         inner = vars(optimizer).get("optimizer") or vars(optimizer).get("_optimizer")
+        if inner is None and hasattr(optimizer, "_optimizer_step_pre_hooks"):
+            break
         if inner is None:
             raise TypeError(f"{type(optimizer).__name__} is not a torch.optim.Optimizer: pass the optimizer inside it")
         optimizer = inner

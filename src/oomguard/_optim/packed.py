@@ -107,14 +107,17 @@ class Packer:
                 state[_SCALES[name]] = parameter.new_zeros(-(parameter.numel() // -BLOCK), dtype=torch.float32)
         return state
 
-    def converted(self, state: State, group: Group, parameter: torch.Tensor, form: Format, device: Device) -> State:
-        """The entry in another format. What had to pass through the host is left there."""
+    def converted(
+        self, state: State, group: Group, parameter: torch.Tensor, form: Format, device: Device, on_host: bool
+    ) -> State:
+        """The entry in another format, some of it perhaps in host memory. `on_host` says where to quantize."""
         now = format_of(state)
         result = self.plain(state, device) if now.quantized and not form.quantized else dict(state)
         for name in MOMENTS:
             moment = self._on_host(result[name], device) if now.paged or result[name] in self._host else result[name]
             if form.quantized and not now.quantized:
-                on_host = moment in self._host
+                if moment in self._host and not on_host:
+                    moment = device.to_device(moment)
                 code = self._code(name, on_host, device)
                 moment, scales = _kernels().quantize_blockwise(moment.contiguous(), code=code, blocksize=BLOCK)
                 result[_SCALES[name]] = scales.absmax

@@ -185,17 +185,17 @@ class StateStore:
         return evicted
 
     def _convert(self, slot: Slot, device: Device) -> None:
+        """The host's quantizer is the last resort: it is slow, and may round unlike another rank's device."""
         state: dict[str, Any] = self.optimizer.state[slot.parameter]
-        converted = None
-        try:
-            converted = self.packer.converted(state, slot.group, slot.parameter, slot.form, device)
-        except Exception as error:
-            if classify(error) is None or not device.has_host:
-                raise
-        if converted is None:  # no room even for the result, so convert on the host
-            for name in packed.MOMENTS:
+        for last, on_host in ((not device.has_host, False), (False, False), (True, True)):
+            try:
+                converted = self.packer.converted(state, slot.group, slot.parameter, slot.form, device, on_host)
+                break
+            except Exception as error:
+                if last or classify(error) is None:
+                    raise
+            for name in packed.MOMENTS:  # their room is enough to convert them one at a time
                 if state[name] not in self.host and device.holds(state[name]):
                     self.host.evict(state[name], device)
-            converted = self.packer.converted(state, slot.group, slot.parameter, slot.form, device)
         state.clear()
         state.update(converted)
