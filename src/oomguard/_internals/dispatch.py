@@ -78,3 +78,20 @@ def version(tensor: torch.Tensor) -> int:
 
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def insert_mode(mode: OperatorMode, depth: int) -> None:
+    """Enter a mode part-way through a step, beneath any that the user's code has entered since it began."""
+    with modes_above_lifted(depth):
+        _python_dispatch._push_mode(mode)
+
+
+def remove_mode(mode: OperatorMode) -> None:
+    stack = _python_dispatch._get_current_dispatch_mode_stack()
+    if mode in stack:
+        with modes_above_lifted(stack.index(mode) + 1):
+            _python_dispatch._pop_mode()
+
+
+def is_random(operator: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(operator, "tags", ())

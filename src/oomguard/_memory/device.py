@@ -55,6 +55,10 @@ class Device:
         """Whether the tensor takes this device's memory, or will when it is next used."""
         return tensor.device == self.where
 
+    def is_allocated(self, tensor: torch.Tensor) -> bool:
+        """Whether the tensor takes this device's memory now."""
+        return self.holds(tensor)
+
     def to_host(self, tensor: torch.Tensor) -> torch.Tensor:
         """A detached copy in host memory with the same layout, ready to read. Takes no device memory."""
         return tensor.detach().clone()

@@ -94,6 +94,9 @@ class Simulator(Device):
     def holds(self, tensor: torch.Tensor) -> bool:
         return any(_place(storage) == "device" for storage in _cpu_storages([tensor]))
 
+    def is_allocated(self, tensor: torch.Tensor) -> bool:
+        return any(id(storage) in self._counted for storage in _cpu_storages([tensor]))
+
     def to_host(self, tensor: torch.Tensor) -> torch.Tensor:
         return self._make("host", lambda: tensor.detach().clone())
 

@@ -1,0 +1,113 @@
+"""DDP's reducer, and process groups."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from oomguard._patches import Undo, patch, shadow
+
+_COLLECTIVES = (
+    *("allreduce", "allreduce_coalesced", "broadcast", "reduce", "gather", "scatter", "barrier", "send", "recv"),
+    *("allgather", "allgather_coalesced", "allgather_into_tensor_coalesced", "_allgather_base", "all_gather_single"),
+    *("reduce_scatter", "reduce_scatter_tensor_coalesced", "_reduce_scatter_base", "reduce_scatter_single"),
+    *("alltoall", "alltoall_base", "all_to_all_single"),
+)
+
+
+def is_distributed() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
+def announce_collectives(announce: Callable[[], None]) -> list[Undo]:
+    """Call `announce` before each collective. Every function in `torch.distributed` ends in one of these methods."""
+
+    def announcing(method: Any) -> Any:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            announce()
+            return method(*args, **kwargs)
+
+        return call
+
+    methods = {name: getattr(dist.ProcessGroup, name, None) for name in _COLLECTIVES}
+    return [patch(dist.ProcessGroup, name, announcing(method)) for name, method in methods.items() if method]
+
+
+def side_channel(name: str) -> Any:
+    """The key-value store that the ranks met through. Using it is not a collective."""
+    return dist.PrefixStore(name, dist.distributed_c10d._get_default_store())
+
+
+def break_connections() -> None:
+    """Make every collective that this rank waits in, now or later, raise."""
+    for group in list(dist.distributed_c10d._world.pg_map):
+        with contextlib.suppress(Exception):
+            if "nccl" in dist.get_backend(group):
+                group._get_backend(torch.device("cuda")).abort()  # type: ignore[attr-defined]
+        with contextlib.suppress(Exception):
+            # gloo has no abort, but closes all its connections when a receive times out.
+            gloo: Any = group._get_backend(torch.device("cpu"))
+            gloo.recv([torch.zeros(1)], (group.rank() + 1) % group.size(), 0x00A11).wait(timedelta(milliseconds=1))
+
+
+def around_forward(ddp: Any, before: Callable[..., Any], after: Callable[..., Any]) -> list[Undo]:
+    """DDP talks to other ranks before the model's forward, and arms its reducer after it."""
+    real_before, real_after = ddp._pre_forward, ddp._post_forward
+    return [
+        shadow(ddp, "_pre_forward", lambda *args, **kwargs: before(real_before, args, kwargs)),
+        shadow(ddp, "_post_forward", lambda output: after(real_after, output)),
+    ]
+
+
+def reduce_gradients(ddp: Any, parameters: list[torch.Tensor], armed: bool) -> None:
+    """Hand finished gradients to the reducer, as a backward pass would."""
+    gradients = [parameter.grad for parameter in parameters]
+    with torch.enable_grad():
+        views = [parameter.view_as(parameter) for parameter in parameters]
+    if not armed:
+        ddp.reducer.prepare_for_backward(views if ddp.find_unused_parameters else [])
+    for parameter in parameters:
+        parameter.grad = None
+    # Popped by the hooks, so that each gradient has one owner and is taken over instead of copied.
+    owners = [[gradient] for gradient in gradients]
+    del gradients
+    for view, owner in zip(views, owners, strict=True):
+        view.register_hook(lambda _, owner=owner: owner.pop())
+    torch.autograd.backward(views, [view.new_zeros(()).expand_as(view) for view in views])
+
+
+def reduces_plainly(ddp: Any) -> bool:
+    """Whether a failed backward leaves the reducer in a state that a second one can complete."""
+    special = ddp.find_unused_parameters or ddp.static_graph or ddp._comm_hooks or ddp._delay_all_reduce_params
+    return not (special or ddp.mixed_precision or ddp._join_config.enable)
+
+
+def can_use_bucket_views(ddp: Any) -> bool:
+    return not (ddp.gradient_as_bucket_view or ddp.static_graph or ddp._delay_all_reduce_params or ddp.mixed_precision)
+
+
+def use_bucket_views(ddp: Any) -> None:
+    """Turn on `gradient_as_bucket_view`, which takes a new reducer. All ranks must do so between the same steps."""
+    ddp.reducer._remove_autograd_hooks()
+    ddp.reducer = ddp.logger = None  # frees the old buckets before the new ones are made
+    ddp.gradient_as_bucket_view, ddp._has_rebuilt_buckets = True, False
+    parameters, sparse = ddp._build_parameters_for_reducer()
+    ddp._ddp_init_helper(parameters, sparse, ddp._build_debug_param_to_name_mapping(parameters), False)
+    hooks, ddp._comm_hooks = ddp._comm_hooks, []
+    for hook, state in hooks:
+        ddp.register_comm_hook(state, hook)
+
+
+def is_ddp(module: torch.nn.Module) -> bool:
+    return isinstance(module, DistributedDataParallel)
+
+
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's shard of a DTensor, read without an operator."""
+    return getattr(tensor, "_local_tensor", tensor)

@@ -1,0 +1,64 @@
+"""Who holds the device's memory."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+
+from oomguard._internals.distributed import local_part
+from oomguard._memory.device import Device, Reading
+
+
+def bytes_on(device: Device, tensors: Iterable[torch.Tensor | None]) -> int:
+    parts = [local_part(t) for t in tensors if t is not None and not torch.nn.parameter.is_lazy(t)]
+    return sum(part.nbytes for part in parts if part.layout == torch.strided and device.holds(part))
+
+
+@dataclass(frozen=True)
+class Holders:
+    """Bytes on the device, or due there before the step is over."""
+
+    trainable: int
+    frozen: dict[str, int]  # by model
+    gradients: int
+    state: int
+    state_pending: int  # that the optimizer's first step will allocate
+    buckets: int
+    other: int  # the batch, and tensors that the script keeps
+    reading: Reading | None
+
+    @property
+    def resident(self) -> int:
+        return self.trainable + sum(self.frozen.values()) + self.state + self.buckets + self.other
+
+    @property
+    def floor(self) -> int:
+        """What an update needs with no activations at all."""
+        return self.resident + self.gradients + self.state_pending
+
+    @property
+    def deficit(self) -> int:
+        """How far the floor is above the device's capacity. 0 if it isn't, or if that isn't known."""
+        return max(0, self.floor - self.reading.capacity) if self.reading else 0
+
+
+class LeakWatch:
+    """Notices memory that is higher at the start of nearly every step than of the one before."""
+
+    def __init__(self) -> None:
+        self.starts: deque[int] = deque(maxlen=33)
+
+    def note(self, allocated: int | None) -> None:
+        if allocated is not None:
+            self.starts.append(allocated)
+
+    def growth(self, capacity: int) -> int:
+        """Bytes per step, or 0."""
+        starts = list(self.starts)[-len(self.starts) + 1 :]  # the first step makes the optimizer's state
+        rises = sorted(after - before for before, after in zip(starts, starts[1:], strict=False))
+        steady = len(rises) >= 3 and sum(rise > 0 for rise in rises) >= 0.8 * len(rises)
+        typical = rises[len(rises) // 2] if steady else 0
+        return typical if typical > capacity / 100_000 else 0

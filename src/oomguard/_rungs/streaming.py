@@ -1,0 +1,169 @@
+"""Keep frozen weights in host memory, and bring each block's to the device while it runs."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from oomguard._internals.dispatch import in_backward
+from oomguard._internals.modules import Call, divert_forward, has_pre_hooks, own_buffers, own_parameters
+from oomguard._job import Job
+from oomguard._memory.errors import classify
+from oomguard._patches import Undo, shadow, undo_all
+from oomguard._step.recompute import recomputed, training_buffers
+from oomguard._step.structure import blocks_of, checkpointed_modules
+from oomguard._step.tree import tensors_of
+
+_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+
+
+class Unit:
+    """The frozen weights that one module's forward uses and nothing else does."""
+
+    def __init__(self, module: nn.Module, slots: list[tuple[dict[str, Any], str]], recomputed_outside: bool) -> None:
+        self.module, self.slots, self.recomputed_outside = weakref.ref(module), slots, recomputed_outside
+        self.size: int = sum(table[name].nbytes for table, name in slots)
+        self.arriving: Callable[[], list[torch.Tensor]] | None = None
+        self.undo: Undo | None = None
+
+    @property
+    def weights(self) -> list[torch.Tensor]:
+        return [table[name] for table, name in self.slots]
+
+
+def units_of(model: nn.Module) -> list[Unit]:
+    modules = [block.module for block in blocks_of(model) if block.layers is None]
+    inside = {id(member) for module in modules for member in module.modules()}
+    # A layer that isn't in a list or block may have its weight read by its parent, so those are a last resort.
+    listed = {id(child) for m in model.modules() if isinstance(m, (nn.Sequential, nn.ModuleList)) for child in m}
+    layers = [m for m in model.modules() if type(m) in _LAYERS and id(m) not in inside]
+    modules += [m for m in layers if id(m) in listed] if modules or listed else layers
+    order = {id(member): index for index, member in enumerate(model.modules())}
+    uses = Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False))
+    first = next(model.parameters(), None)  # stays, because `model.device` is read from it
+    theirs, units = checkpointed_modules(model), []
+    for module in sorted(modules, key=lambda module: order[id(module)]):
+        slots = [
+            (own_parameters(member), name)
+            for member in module.modules()
+            for name, p in own_parameters(member).items()
+            if _is_plain_frozen(p) and p is not first and uses[id(p)] == 1 and not isinstance(member, nn.RNNBase)
+        ]
+        if slots and not has_pre_hooks(module):
+            units.append(Unit(module, slots, id(module) in theirs and not vars(module).get("gradient_checkpointing")))
+    return units
+
+
+def _is_plain_frozen(parameter: Any) -> bool:
+    if parameter is None or parameter.requires_grad or nn.parameter.is_lazy(parameter):
+        return False
+    # Sharded and quantised weights carry more than their data.
+    return not any(hasattr(parameter, name) for name in ("device_mesh", "quant_state", "SCB", "__tensor_flatten__"))
+
+
+class Stream:
+    """One model's units, of which the first `count` are on the host."""
+
+    def __init__(self, job: Job, model: nn.Module) -> None:
+        self.job, self.units, self.count = job, units_of(model), 0
+        self.streamed: set[int] = set()  # ids of modules
+
+    @property
+    def on_host(self) -> int:
+        return sum(unit.size for unit in self.units[: self.count])
+
+    @property
+    def movable(self) -> int:
+        return sum(unit.size for unit in self.units[self.count :])
+
+    def grow(self, wanted: float) -> int:
+        """Move at least `wanted` more bytes to the host if there are that many, and return how many moved."""
+        before = self.on_host
+        while self.count < len(self.units) and self.on_host - before < wanted:
+            unit, module = self.units[self.count], self.units[self.count].module()
+            self._evict(unit)
+            if module is not None:
+                unit.undo = divert_forward(module, functools.partial(self._forward, self.count), outermost=True)
+                self.streamed.add(id(module))
+            self.count += 1
+        return self.on_host - before
+
+    def shrink(self, spare: float) -> int:
+        """Bring back as much as fits in `spare` bytes."""
+        before, device = self.on_host, self.job.device
+        while self.count and before - self.on_host + self.units[self.count - 1].size <= spare:
+            unit = self.units[self.count - 1]
+            for weight in unit.weights:
+                weight.data = weight.data if device.holds(weight) else device.to_device(weight)
+            if unit.undo is not None:
+                unit.undo()
+            self.streamed.discard(id(unit.module()))
+            unit.arriving, unit.undo = None, None
+            self.count -= 1
+        return before - self.on_host
+
+    def settle(self) -> None:
+        """Between steps. A pipeline's `.to(device)` may have brought weights back."""
+        for unit in self.units[: self.count]:
+            unit.arriving = None
+            if self.job.device.holds(unit.slots[0][0][unit.slots[0][1]]):
+                self._evict(unit)
+
+    def _evict(self, unit: Unit) -> None:
+        device = self.job.device
+        for weight in unit.weights:
+            # One that `place` has left in ordinary memory is already on the host.
+            if device.has_host and device.holds(weight):
+                weight.data = device.to_host(weight)
+
+    def _forward(self, index: int, module: nn.Module, call: Call, args: Any, kwargs: Any) -> Any:
+        def fetched(*these_args: Any, **these_kwargs: Any) -> Any:
+            with self._on_device(index, module):
+                return call(*these_args, **these_kwargs)
+
+        differentiable = [*tensors_of((args, kwargs)), *module.parameters()]
+        needs_graph = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in differentiable)
+        if not needs_graph or self.units[index].recomputed_outside:
+            return fetched(*args, **kwargs)
+        # Recomputing is what keeps the graph from holding the device's copy until backward.
+        stateful = [member for member in module.modules() if own_buffers(member)]
+        return recomputed(fetched, args, kwargs, training_buffers(stateful, self.job.models.constant_buffers))
+
+    @contextmanager
+    def _on_device(self, index: int, module: nn.Module) -> Iterator[None]:
+        unit, device = self.units[index], self.job.device
+        weights, arriving, unit.arriving = unit.weights, unit.arriving, None
+        if all(map(device.holds, weights)):
+            yield
+            return
+        copies = (arriving or device.prefetch(weights))()
+        self._prefetch(index - 1 if in_backward() else index + 1)
+        # transformers checkpoints inside `forward`, where its second run would find the weights gone.
+        undos = [shadow(module, "gradient_checkpointing", False)] if vars(module).get("gradient_checkpointing") else []
+        try:
+            for (table, name), copy in zip(unit.slots, copies, strict=True):
+                table[name] = copy
+            yield
+        finally:
+            for (table, name), weight in zip(unit.slots, weights, strict=True):
+                table[name] = weight
+            undo_all(undos)
+
+    def _prefetch(self, index: int) -> None:
+        for unit in self.units:
+            unit.arriving = None  # a wrong guess
+        reading = self.job.device.reading()
+        # Overlap only where the extra copy is a small part of what is free.
+        if 0 <= index < self.count and reading and self.units[index].size * 4 < reading.capacity - reading.allocated:
+            try:
+                self.units[index].arriving = self.job.device.prefetch(self.units[index].weights)
+            except Exception as error:
+                if classify(error) is None:
+                    raise

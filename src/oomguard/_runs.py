@@ -1,0 +1,77 @@
+"""What `oomguard run` does for a script besides guarding its steps."""
+
+from __future__ import annotations
+
+import logging
+import os
+import time
+import traceback
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from oomguard._guard import Guard
+from oomguard._memory.errors import is_oom
+from oomguard._records import LadderExhausted
+from oomguard._report import log
+from oomguard._step.structure import plain_name
+
+REPORT_VERSION = 1
+
+# The first of these that names a function in the traceback says what the script was doing.
+_ACTIVITIES = (
+    ("resuming from a checkpoint", ("load_state", "resume", "load_checkpoint")),
+    ("saving", ("save", "state_dict")),
+    ("validating or making previews", ("valid", "eval", "test", "sample", "generate")),
+    ("loading a model", ("from_pretrained", "from_config", "prepare", "_apply", "load")),
+    ("precomputing", ("encode", "embed", "cache", "map")),
+)
+
+
+def watch_script(guard: Guard, flags: set[str]) -> None:
+    guard._job.report.flags = flags
+
+
+def report(guard: Guard) -> dict[str, Any]:
+    told = guard._job.report
+    return {
+        "version": REPORT_VERSION,
+        "steps": guard._job.steps,
+        "out_of_memory_errors": told.failures,
+        "plan": asdict(told.training.plan if told.training else told.plan),
+        "warnings": list(told.warnings.values()),
+        "skipped": dict(told.skipped),
+        "events": [asdict(event) for event in guard.events],
+        "summary": guard.summary(),
+    }
+
+
+def rescue(guard: Guard, error: BaseException) -> None:
+    """If the script died for memory, say where, and save what it had learnt."""
+    if not is_oom(error):
+        return
+    job = guard._job
+    if not isinstance(error, LadderExhausted):
+        frames = traceback.extract_tb(error.__traceback__)
+        names = [frame.name.lower() for frame in frames]
+        doing = (what for what, words in _ACTIVITIES if any(word in name for name in names for word in words))
+        own = [frame for frame in frames if "site-packages" not in frame.filename and f"{os.sep}oomguard{os.sep}" not in frame.filename]
+        where = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
+        text = f"out of memory outside the training step, while {next(doing, 'running the script')}{where}"
+        log(logging.ERROR, f"{text}. A smaller batch for the step would not help.")
+    weights: dict[str, dict[str, torch.Tensor]] = {}
+    for model in job.models.all() if job.steps and (job.ranks is None or job.ranks.rank == 0) else ():
+        named = [(name, p) for name, p in model.named_parameters() if p.requires_grad and not hasattr(p, "device_mesh")]
+        name = plain_name(model) + (f"_{len(weights)}" if plain_name(model) in weights else "")
+        if named:
+            weights[name] = {key: job.device.to_host(parameter).cpu() for key, parameter in named}
+    if weights:
+        path = Path(f"oomguard-rescue-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.pt").absolute()
+        try:
+            torch.save({"version": 1, "step": job.steps, "weights": weights}, path)
+        except OSError as failure:
+            log(logging.ERROR, f"the trainable weights could not be saved: {failure}")
+        else:
+            log(logging.ERROR, f"the trainable weights after {job.steps} steps are saved in {path}")

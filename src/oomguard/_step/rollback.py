@@ -1,0 +1,122 @@
+"""Put random state and buffers back as they were before a failed attempt."""
+
+from __future__ import annotations
+
+import random
+import sys
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from oomguard._internals.dispatch import version
+from oomguard._internals.modules import is_saved_buffer, own_buffers
+
+_LARGE = 1 << 16  # elements
+
+
+def host_random_state() -> tuple[Any, Any]:
+    """The state of Python's generator and of NumPy's, in a form that can be compared."""
+    numpy_random = sys.modules.get("numpy.random")
+    state = numpy_random.get_state() if numpy_random else None
+    return random.getstate(), (state[0], state[1].tobytes(), *state[2:]) if isinstance(state, tuple) else None
+
+
+def set_host_random_state(state: tuple[Any, Any]) -> None:
+    random.setstate(state[0])
+    if state[1] is not None:
+        name, key, *rest = state[1]
+        numpy = sys.modules["numpy"]
+        numpy.random.set_state((name, numpy.frombuffer(key, numpy.uint32), *rest))
+
+
+class RandomState:
+    def __init__(self, where: torch.device) -> None:
+        self.host = host_random_state()
+        self.cpu = torch.get_rng_state()
+        if where.type == "cpu" and torch.cuda.is_initialized():
+            where = torch.device("cuda", torch.cuda.current_device())  # no model has been seen yet
+        self.where = where
+        self.accelerator = None if where.type in ("cpu", "meta") else getattr(torch, where.type).get_rng_state(where)
+
+    def restore(self) -> None:
+        set_host_random_state(self.host)
+        torch.set_rng_state(self.cpu)
+        if self.accelerator is not None:
+            getattr(torch, self.where.type).set_rng_state(self.accelerator, self.where)
+
+
+class Buffers:
+    """A copy of the buffers that `modules` hold themselves, made with one operator for each dtype."""
+
+    def __init__(self, modules: Iterable[nn.Module], constant: dict[int, int]) -> None:
+        """`constant` has the version of each large buffer that was seen not to change, by id."""
+        self.constant = constant
+        self.bindings = [(module, name, buffer) for module in modules for name, buffer in own_buffers(module).items()]
+        groups: dict[Any, list[torch.Tensor]] = defaultdict(list)
+        for module, _, buffer in self.bindings:
+            if buffer is None or buffer.layout != torch.strided or nn.parameter.is_lazy(buffer):
+                continue
+            if buffer.numel() <= _LARGE:
+                groups[buffer.dtype, buffer.device].append(buffer)
+            elif module.training and buffer.dtype != torch.bool and constant.get(id(buffer)) != version(buffer):
+                groups[id(buffer)].append(buffer)
+        with torch.no_grad():
+            self.copies = [(group, torch.cat([_flat(buffer) for buffer in group])) for group in groups.values()]
+
+    def values(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        """Each buffer with the value that it had."""
+        for group, copy in self.copies:
+            for buffer, piece in zip(group, copy.split([buffer.numel() for buffer in group]), strict=True):
+                yield buffer, piece.view(buffer.shape)
+
+    def restore(self) -> None:
+        for module, name, buffer in self.bindings:
+            if is_saved_buffer(module, name) or not _regrown(buffer, own_buffers(module).get(name)):
+                own_buffers(module)[name] = buffer
+        with torch.inference_mode(any(group[0].is_inference() for group, _ in self.copies)), torch.no_grad():
+            for buffer, value in self.values():
+                buffer.data.copy_(value)  # through `data`, since a graph that saved the buffer checks its version
+
+    def changed(self) -> nn.Module | None:
+        """The first module whose lasting state the forward has changed. Caches don't count."""
+        before = {id(buffer): value for buffer, value in self.values()}
+        for module, name, buffer in self.bindings:
+            now = own_buffers(module).get(name)
+            if now is None or id(buffer) not in before or not is_saved_buffer(module, name) or _regrown(buffer, now):
+                continue
+            if not is_fake(now) and not torch.equal(now.nan_to_num(), before[id(buffer)].nan_to_num()):
+                return module
+        return None
+
+    def note_constants(self) -> None:
+        for (buffer, *_), copy in self.copies:
+            if buffer.numel() > _LARGE and not is_fake(buffer) and torch.equal(_flat(buffer), copy):
+                self.constant[id(buffer)] = version(buffer)
+
+    @contextmanager
+    def replayed(self) -> Iterator[None]:
+        """Run a forward again from these values, and leave no second update behind."""
+        now = Buffers(dict.fromkeys(module for module, _, _ in self.bindings), self.constant)
+        self.restore()
+        try:
+            yield
+        finally:
+            now.restore()
+
+
+def is_fake(tensor: torch.Tensor) -> bool:
+    """Whether the tensor has no values to compare."""
+    return tensor.layout == torch.strided and tensor.untyped_storage().device.type == "meta"
+
+
+def _flat(buffer: torch.Tensor) -> torch.Tensor:
+    return buffer if buffer.ndim == 1 else buffer.reshape(-1)
+
+
+def _regrown(before: torch.Tensor | None, now: torch.Tensor | None) -> bool:
+    """A cache that was rebuilt at another size, whose module may have noted the new size elsewhere."""
+    return now is not None and (before is None or before.shape != now.shape)
