@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import contextlib
 import json
+import logging
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -16,7 +17,7 @@ from typing import NoReturn
 
 from . import _runs
 from ._guard import Guard
-from ._report import logger
+from ._report import log
 from ._rewrite import Script
 from .testing import limit_memory
 
@@ -53,9 +54,9 @@ def run(
         except (ValueError, OSError) as error:
             reject(str(error))
         for note in notes if first_rank else ():
-            logger.warning(note)
+            log(logging.INFO if any(file.edited.steps for file in (script, *modules)) else logging.WARNING, note)
         if first_rank and script.spawns:
-            logger.warning("Processes that the script spawns load it afresh, unguarded. `oomguard patch` covers them.")
+            log(logging.WARNING, "Processes that the script spawns are not guarded. `oomguard patch` covers them.")
         _runs.watch_script(guard, script.flags.union(*(module.flags for module in modules)))
         if modules:
             sys.meta_path.insert(0, _Finder(modules, guard))
@@ -93,7 +94,7 @@ def _become_main(script: Script, argv: list[str], guard: Guard) -> ModuleType:
 def _finish(guard: Guard, report: Path | None, first_rank: bool) -> None:
     with contextlib.closing(guard):
         if first_rank and guard.events:
-            logger.warning(guard.summary())
+            log(logging.INFO, guard.summary().removeprefix("oomguard: "))
         if report:
             report.write_text(json.dumps(_runs.report(guard), indent=2) + "\n")
 

@@ -105,7 +105,7 @@ def _count_leading(ahead: list[Facts], place: Place, eager: bool) -> int:
         )
         clears = fact.setter and not (fact.switches or fact.resets)
         timed = any(calls.path_of(call.func)[0] == "time" for call in calls.calls_in(fact.node))
-        return eager and (picks_rows or clears or timed or isinstance(fact.node, ast.Assert))
+        return eager and (picks_rows or clears or timed or bool(fact.mutates) or isinstance(fact.node, ast.Assert))
 
     return max((index + 1 for index, fact in enumerate(ahead) if stays(fact)), default=0)
 

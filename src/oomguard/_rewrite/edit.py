@@ -176,7 +176,7 @@ class _Editor:
 
         def build() -> list[Line]:
             lines = new(start, 0, f"{whole} = {restored}") if restored else []
-            lines += new(start, 0, f"for {self.attempt} in {self.guard}.attempts({batch}):")
+            lines += new(start, 0, f"for {self.attempt} in {self.guard}.attempts({batch or None}):")
             lines += new(start, 1, f"with {self.attempt}{target}:")
             after = new(finish, 0, f"{restored} = {whole}") if restored else []
             position = top

@@ -1,0 +1,174 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from oomguard._cli import main
+
+ENGINE = """\
+import torch
+
+def make():
+    torch.manual_seed(0)
+    blocks = [torch.nn.Sequential(torch.nn.Linear(32, 32), torch.nn.Tanh()) for _ in range(6)]
+    model = torch.nn.Sequential(*blocks)
+    return model, torch.optim.SGD(model.parameters(), lr=0.5)
+
+def train_one_epoch(model, optimizer, loader):
+    for x in loader:
+        loss = (model(x) - x).square().mean()
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+"""
+
+TRAIN = """
+if __name__ == "__main__":
+    import argparse
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--out")
+    parser.add_argument("--batch_size", type=int, default=1001)
+    parser.add_argument("--gradient_accumulation_steps")
+    args = parser.parse_args()
+    model, optimizer = make()
+    for epoch in range(2):
+        train_one_epoch(model, optimizer, (torch.randn(args.batch_size, 32) for _ in range(2)))
+    torch.save(model.state_dict(), args.out)
+"""
+
+
+def python(folder, *arguments):
+    environment = {**os.environ, "OMP_NUM_THREADS": "1"}
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(
+        command, cwd=folder, env=environment, capture_output=True, text=True, timeout=120, check=False
+    )
+
+
+def oomguard_run(folder, *arguments):
+    return python(folder, "-m", "oomguard", "run", *arguments)
+
+
+@pytest.fixture(scope="module")
+def expected():
+    scope = {}
+    exec(ENGINE, scope)
+    model, optimizer = scope["make"]()
+    scope["train_one_epoch"](model, optimizer, (torch.randn(1001, 32) for _ in range(4)))
+    return model.state_dict()
+
+
+def test_a_script_sees_what_python_shows_it(tmp_path):
+    (tmp_path / "job").mkdir()
+    (tmp_path / "job" / "beside.py").write_text("VALUE = 3\n")
+    (tmp_path / "job" / "train.py").write_bytes(
+        '''"""é"""
+import atexit, pickle, sys, torch, beside
+
+class Item:
+    pass
+
+class Data(torch.utils.data.Dataset):
+    def __len__(self):
+        return 2
+    def __getitem__(self, index):
+        return Item()
+
+def fail(loss):
+    raise ValueError(f"{loss.item():.4f}")
+
+if __name__ == "__main__":
+    print(__doc__, __file__, __spec__, sys.argv, sys.path[0], beside.VALUE)
+    atexit.register(lambda: print(type(pickle.loads(pickle.dumps(Item()))) is Item))
+    loader = torch.utils.data.DataLoader(Data(), num_workers=1, collate_fn=list, multiprocessing_context="spawn")
+    print([type(item) is Item for (item,) in loader])
+    torch.manual_seed(0)
+    model = torch.nn.Linear(2, 1)
+    for x in torch.ones(2, 3, 2):
+        loss = model(x).mean()
+        loss = loss + fail(loss)
+        loss.backward()
+'''.replace("\n", "\r\n").encode("utf-8-sig")
+    )
+    arguments = ["job/train.py", "--memory", "--", "-h", "a b"]
+    plain, guarded = python(tmp_path, *arguments), oomguard_run(tmp_path, *arguments)
+    assert plain.stdout.endswith("[True, True]\nTrue\n")
+    assert (guarded.returncode, guarded.stdout) == (1, plain.stdout)
+    assert "train.py, lines 24-26" in guarded.stderr
+    assert guarded.stderr.partition("Traceback")[2] == plain.stderr.partition("Traceback")[2]
+
+
+def test_a_step_beside_the_script_finishes_on_a_small_card(tmp_path, expected):
+    (tmp_path / "engine.py").write_text(ENGINE)
+    (tmp_path / "train.py").write_text("from engine import *\n" + TRAIN)
+    options = ["--ladder", "accumulate,checkpoint", "--memory", "800KiB", "--report", "out/report.json"]
+    done = oomguard_run(tmp_path, *options, "train.py", "--out", "weights.pt")
+    assert done.returncode == 0, done.stderr
+    assert "the training step in engine.py, lines 11-12." in done.stderr
+    assert "--batch_size" in done.stderr
+    assert json.loads((tmp_path / "out" / "report.json").read_text())["events"]
+    torch.testing.assert_close(torch.load(tmp_path / "weights.pt"), expected)
+
+
+@pytest.mark.parametrize(
+    "launcher",
+    [
+        ["accelerate.commands.launch", "--cpu", "--num_processes", "1"],
+        [
+            "torch.distributed.run",
+            "--rdzv-backend",
+            "c10d",
+            "--rdzv-endpoint",
+            "127.0.0.1:0",
+            "--local-addr",
+            "127.0.0.1",
+        ],
+    ],
+    ids=["accelerate", "torchrun"],
+)
+def test_under_a_launcher(launcher, tmp_path, expected):
+    (tmp_path / "train.py").write_text(ENGINE + TRAIN)
+    done = python(tmp_path, "-m", *launcher, "-m", "oomguard", "run", "--memory=800KiB", "train.py", "--out=weights.pt")
+    assert done.returncode == 0, done.stderr
+    torch.testing.assert_close(torch.load(tmp_path / "weights.pt"), expected)
+
+
+def test_a_run_that_must_die_saves_its_weights(tmp_path, expected):
+    (tmp_path / "train.py").write_text(ENGINE + TRAIN.replace("torch.save(", "torch.ones(10**7); ("))
+    done = oomguard_run(tmp_path, "--memory", "8MiB", "--report", "report.json", "train.py")
+    assert done.returncode == 1
+    (saved,) = tmp_path.rglob("*.pt")
+    assert saved.name in done.stderr
+    (weights,) = torch.load(saved)["weights"].values()
+    torch.testing.assert_close(weights, expected)
+    assert json.loads((tmp_path / "report.json").read_text())["version"]
+
+
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [("raise SystemExit(7)", 7), ("raise KeyboardInterrupt", -signal.SIGINT)][: 1 if os.name == "nt" else 2],
+)
+def test_a_script_with_no_step_is_run_anyway(ending, status, tmp_path):
+    (tmp_path / "train.py").write_text(f"import os\nos.chdir('..')\n{ending}\n")
+    done = oomguard_run(tmp_path, "--report", "report.json", "train.py")
+    assert done.returncode == status
+    assert "Found no training step" in done.stderr
+    assert "_script.py" not in done.stderr
+    assert json.loads((tmp_path / "report.json").read_text())["version"]
+
+
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [("--ladder=acumulate", "accumulate"), ("--memory=lots", "GiB"), ("--report=.", "directory")],
+)
+def test_a_bad_option_stops_the_run_before_it_starts(option, message, tmp_path, capfd):
+    (tmp_path / "train.py").write_text("print('started')")
+    with pytest.raises(SystemExit, match="2"):
+        main(["run", option, str(tmp_path / "train.py")])
+    out, err = capfd.readouterr()
+    assert not out
+    assert message in err
