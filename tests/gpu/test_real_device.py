@@ -1,0 +1,65 @@
+import pytest
+import torch
+
+from oomguard._memory.device import device_for
+from oomguard._memory.errors import classify
+from oomguard.testing import inject_oom, limit_memory
+
+MIB = 2**20
+
+
+def mib(count, where):
+    return torch.ones(count * MIB, dtype=torch.uint8, device=where)
+
+
+def test_the_limit_holds_and_is_lifted(where):
+    with limit_memory("512MiB") as memory:
+        device = device_for(where)
+        before = device.allocated()
+        kept = mib(128, where)
+        assert device.allocated() - before == kept.nbytes
+        assert device.reading().capacity == pytest.approx(512 * MIB, abs=MIB)
+        with pytest.raises(torch.OutOfMemoryError) as caught:
+            mib(448, where)
+        assert classify(caught.value).requested == 448 * MIB
+        assert device.healthy()
+        del kept
+        device.reset_peak()
+        assert device.peak() == before
+    assert mib(640, where)[-1] == 1
+    assert memory.peak == before + 128 * MIB
+
+
+@pytest.mark.parametrize("view", [lambda x: x, lambda x: x.mT, lambda x: x[1:, ::2]], ids=["dense", "turned", "gaps"])
+def test_to_the_host_and_back(where, view):
+    with limit_memory("512MiB"):
+        device = device_for(where)
+        tensor = view(torch.randn(1024, 1024, device=where))
+        device.reset_peak()
+        host = device.to_host(tensor)
+        assert device.peak() == device.allocated()
+        assert device.holds(tensor) and not device.holds(host)
+        assert host.stride() == torch.empty_like(tensor).stride()
+        for copy in (device.to_device(host), *device.prefetch([host, host])()):
+            assert device.holds(copy) and torch.equal(copy, tensor)
+        assert device.host_available() > 0
+
+
+def test_paged_memory_is_outside_the_limit(where):
+    with limit_memory("256MiB"):
+        device = device_for(where)
+        if problem := device.paging_problem():
+            pytest.skip(problem)
+        paged = device.paged_zeros((320, MIB), torch.uint8)
+        paged[7].copy_(mib(1, where))
+        assert not device.holds(paged)
+        assert device.to_host(paged).count_nonzero() == MIB
+
+
+@pytest.mark.parametrize("phase", ["forward", "backward", "optimizer"])
+def test_injection(where, phase):
+    model = torch.nn.Linear(4, 4, device=where)
+    optimizer = torch.optim.AdamW(model.parameters())
+    with inject_oom(phase=phase), pytest.raises(torch.OutOfMemoryError, match=phase):
+        model(torch.ones(2, 4, device=where)).square().sum().backward()
+        optimizer.step()
