@@ -155,7 +155,9 @@ class Guard:
                 site.opaque = rewritten.reason
                 site.coupled = site.coupled or (rewritten.reason if habits.trains else None)
                 has_batch = any(not isinstance(a, (int, float, str)) for a in (*args[skipped:], *kwargs.values()))
-                if habits.loops_over_steps or (habits.has_loop and not habits.trains and _has_loader(args, kwargs, has_batch)):
+                if habits.loops_over_steps or (
+                    habits.has_loop and not habits.trains and _has_loader(args, kwargs, has_batch)
+                ):
                     site.in_place = "the function holds a loop, which must not start again"
                 elif habits.effects:
                     site.in_place = f"running the function again would repeat {habits.effects}"
@@ -241,13 +243,17 @@ class Guard:
 
     def _site_at(self, frame: FrameType) -> Site:
         code = frame.f_code
-        return self._job.site((code, frame.f_lineno, torch.is_grad_enabled()), getattr(code, "co_qualname", code.co_name))
+        return self._job.site(
+            (code, frame.f_lineno, torch.is_grad_enabled()), getattr(code, "co_qualname", code.co_name)
+        )
 
     def _warn_if_made_in_a_loop(self, frame: FrameType) -> None:
         line = frame.f_code, frame.f_lineno
         if self._made_at == line and not self._job.sites:
             if _throwaway_lines.get(line) is False:
-                text = "`with oomguard():` makes a new guard each time. One made outside the loop would remember its plan."
+                text = (
+                    "`with oomguard():` makes a new guard each time. One made outside the loop would remember its plan."
+                )
                 log(logging.WARNING, text)
             _throwaway_lines[line] = line in _throwaway_lines
 
@@ -278,7 +284,9 @@ def _call_in_attempts(step: Step, function: Any, bound: tuple[Any, ...], args: t
         with attempt as micro:
             given = (micro,) if len(values) == 1 else micro
             result = None
-            result = attempt.merge(function(*bound, *given[: len(args)], **dict(zip(kwargs, given[len(args) :], strict=True))))
+            result = attempt.merge(
+                function(*bound, *given[: len(args)], **dict(zip(kwargs, given[len(args) :], strict=True)))
+            )
     return result
 
 

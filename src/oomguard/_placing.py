@@ -19,7 +19,9 @@ _LEFT_FREE = 0.3  # of the device, for activations; what a step turns out not to
 
 def place(planner: Planner, model: nn.Module, where: torch.device | str | int | None) -> None:
     if not isinstance(model, nn.Module):
-        raise TypeError(f"place() takes one torch Module, not {type(model).__name__}. Place a pipeline's models one by one.")
+        raise TypeError(
+            f"place() takes one torch Module, not {type(model).__name__}. Place a pipeline's models one by one."
+        )
     if where is None:
         where = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else "cpu"
     job, target = planner.job, torch.empty(0, device=where).device

@@ -21,6 +21,7 @@ _HEADROOM = 0.97
 _FIRST_PROBE, _LAST_PROBE = 32, 128  # steps between tries of a looser plan
 _AMBIGUOUS_TRIES = 3
 _ROOM_CHECKS = 4  # steps between readings, once the plan has settled
+_TOO_LATE = "it can't help at this point in the step"
 
 
 class Stuck(Exception):
@@ -192,9 +193,10 @@ class Planner:
 
     def reject_scale(self, situation: Situation, said: str) -> None:
         self.resolution.rejected[situation.shape.size, situation.setting.scale] = said
-        situation.setting = replace(situation.setting, scale=min(
-            scale for scale in self.resolution.usable(situation.shape) if scale > situation.setting.scale
-        ))
+        situation.setting = replace(
+            situation.setting,
+            scale=min(scale for scale in self.resolution.usable(situation.shape) if scale > situation.setting.scale),
+        )
         self.report.failures -= 1  # this one was not an OOM
         self.recover(situation)
 
@@ -271,6 +273,8 @@ class Planner:
         if self.job.mixing and "accumulate" in names and "checkpoint" in names[names.index("accumulate") :]:
             names.remove("checkpoint")
             names.insert(names.index("accumulate"), "checkpoint")
+        if situation.live and situation.phase != "optimizer" and "offload" in names:
+            names.insert(0, names.pop(names.index("offload")))  # later steps will have a plan that needs no more
         return [self.rungs[name] for name in names]
 
     def _objection(
@@ -278,7 +282,7 @@ class Planner:
     ) -> str | None:
         holders = situation.holders
         if rung.only_saves_activations and situation.live:
-            return f"it can't help in the middle of {situation.phase}"
+            return _TOO_LATE
         if rung.only_saves_activations and holders.deficit:
             # The floor counts gradients that unused parameters will never get, so it is doubted once all else fails.
             certain = holders.deficit > holders.gradients + holders.state_pending or rung.inexact(situation)
@@ -294,7 +298,11 @@ class Planner:
             return "the limit is oomguard's own cap against spilling"
         short = holders.deficit - rung.saves(situation)
         if short > 0 and "offload" in self.job.options.ladder and self.offload.obstacle(situation) is None:
-            return "it would not be enough, and offload is exact" if self.offload.saves(situation) > holders.deficit else None
+            return (
+                "it would not be enough, and offload is exact"
+                if self.offload.saves(situation) > holders.deficit
+                else None
+            )
         return None
 
     def _agree(self, rung: Rung, situation: Situation) -> bool | None:
@@ -334,7 +342,12 @@ class Planner:
         self.tell("rung", situation.site, situation.setting, situation.phase, text, warn=rung.name * inexact)
 
     def _skip(self, rung: Rung, situation: Situation, reason: str) -> list[str]:
-        if reason == USED_UP or rung.in_force(situation.setting) or self.report.skipped.get(rung.name) == reason:
+        if (
+            reason == USED_UP
+            or (situation.live and rung.only_saves_activations)
+            or rung.in_force(situation.setting)
+            or self.report.skipped.get(rung.name) == reason
+        ):
             return []
         self.report.skipped[rung.name] = reason
         self.tell("skip", situation.site, situation.setting, situation.phase, f"skipped {rung.name}: {reason}")
@@ -359,7 +372,7 @@ class Planner:
             elif rung.in_force(situation.setting):
                 outcomes[name] = "tried, and not enough"
             else:
-                outcomes[name] = f"skipped: {self.report.skipped.get(name, USED_UP)}"
+                outcomes[name] = f"skipped: {self.report.skipped.get(name, _TOO_LATE if situation.live else USED_UP)}"
         return explain(situation, self.job.steps, self.job.device.peak(), outcomes, leak)
 
     # Climbing back
@@ -367,6 +380,8 @@ class Planner:
     def _limits(self, site: Site, shape: Shape, live: bool = False) -> Limits:
         reading = self.job.device.reading()
         base = (self.at_start if live else self.baseline()) or 0
+        if reading is not None and site.trains is not False and not site.visits:
+            base += sum(adapter.state_bytes(self.job.device)[1] for adapter in self.job.adapters())
         room = int(reading.capacity * _HEADROOM) - base if reading else None
         may_slice = "accumulate" in self.job.options.ladder and not self.job.mixing
         return Limits(room, self.checkpoint.total, self.resolution.usable(shape), may_slice, site.slices_inexactly)

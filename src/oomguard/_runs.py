@@ -57,7 +57,11 @@ def rescue(guard: Guard, error: BaseException) -> None:
         frames = traceback.extract_tb(error.__traceback__)
         names = [frame.name.lower() for frame in frames]
         doing = (what for what, words in _ACTIVITIES if any(word in name for name in names for word in words))
-        own = [frame for frame in frames if "site-packages" not in frame.filename and f"{os.sep}oomguard{os.sep}" not in frame.filename]
+        own = [
+            frame
+            for frame in frames
+            if "site-packages" not in frame.filename and f"{os.sep}oomguard{os.sep}" not in frame.filename
+        ]
         where = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
         text = f"out of memory outside the training step, while {next(doing, 'running the script')}{where}"
         log(logging.ERROR, f"{text}. A smaller batch for the step would not help.")

@@ -27,7 +27,9 @@ def save(planner: Planner) -> dict[str, Any]:
         "trainable": _trainable(planner),
         "rungs": [rung.name for rung in (planner.eight_bit, planner.paged) if rung.in_force(WHOLE)],
         "state_on_host": sum(adapter.storage.host_bytes for adapter in adapters),
-        "weights_on_host": {plain_name(m): stream.on_host for m, stream in planner.offload.streams.items() if stream.count},
+        "weights_on_host": {
+            plain_name(m): stream.on_host for m, stream in planner.offload.streams.items() if stream.count
+        },
         "sites": {
             site.name: {
                 "slices_inexactly": site.slices_inexactly,
@@ -67,7 +69,10 @@ class Hint:
         self.rungs = [name for name in state["rungs"] if name in ("8bit", "paged")]
         self.weights_on_host = {name: int(size) for name, size in state["weights_on_host"].items()}
         self.sites = {
-            name: (bool(site["slices_inexactly"]), [(_parse(s["current"]), [*map(_parse, s["failures"])]) for s in site["shapes"]])
+            name: (
+                bool(site["slices_inexactly"]),
+                [(_parse(s["current"]), [*map(_parse, s["failures"])]) for s in site["shapes"]],
+            )
             for name, site in state["sites"].items()
         }
 

@@ -182,7 +182,8 @@ class Tuner:
         if limits.may_slice and not limits.slicing_is_inexact and len(scales) + len(shares) > 2:
             rows = [now.sliced(shape, most) for most in _slice_sizes(shape.rows)]  # giving those up may take smaller
         candidates = [
-            Setting(r.rows, b.blocks, o.offloaded, s.scale) for s, o, r, b in itertools.product(scales, shares, rows, blocks)
+            Setting(r.rows, b.blocks, o.offloaded, s.scale)
+            for s, o, r, b in itertools.product(scales, shares, rows, blocks)
         ]
         for candidate in sorted(candidates, key=lambda setting: _cost(setting, shape, limits)):
             if candidate == now or (

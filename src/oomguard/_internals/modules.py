@@ -121,7 +121,9 @@ def is_training_batch_norm(module: nn.Module) -> bool:
 
 def has_pre_hooks(module: nn.Module) -> bool:
     """The older weight and spectral norms compute the weight in one, before `forward`."""
-    return any((type(hook).__module__ or "").startswith("torch.nn.utils") for hook in module._forward_pre_hooks.values())
+    return any(
+        (type(hook).__module__ or "").startswith("torch.nn.utils") for hook in module._forward_pre_hooks.values()
+    )
 
 
 def has_capturing_hook(module: nn.Module) -> bool:

@@ -33,7 +33,9 @@ class Accumulate(Rung):
             situation.site.tuners.add(shape).forget_failures()
         # With readings, a slice that is too small costs one slow step, and its measurement gives the right size.
         divisor = 4 if situation.holders.reading is not None and not mixing else 2
-        situation.setting = setting.sliced(shape, min(situation.fits, rows - 1) if situation.fits else -(-rows // divisor))
+        situation.setting = setting.sliced(
+            shape, min(situation.fits, rows - 1) if situation.fits else -(-rows // divisor)
+        )
         change = f"the batch of {shape.rows} runs in {situation.setting.passes(shape)} slices"
         if mixing:
             return f"{change}. This is not exact: {mixing}, and now sees one slice at a time"

@@ -40,7 +40,8 @@ class _StateRung(Rung):
     def saves(self, situation: Situation) -> int:
         device, embeddings = self.job.device, self._embeddings()
         return sum(
-            sum(adapter.state_bytes(device)) - sum(adapter.state_bytes(device, self.wanted(adapter.storage), embeddings))
+            sum(adapter.state_bytes(device))
+            - sum(adapter.state_bytes(device, self.wanted(adapter.storage), embeddings))
             for adapter in self._able()
         )
 

@@ -312,7 +312,9 @@ class Slice(Repeated):
         if not self._is_last:
             return value
         verdict = self._verdict()
-        if any(len(values) <= position for values in slices.values) or (verdict.rules and len(verdict.rules) <= position):
+        if any(len(values) <= position for values in slices.values) or (
+            verdict.rules and len(verdict.rules) <= position
+        ):
             raise RunWhole("the step does different things for different samples", lasting=False)
         rules = verdict.rules[position] if verdict.rules else None
         pieces = [values[position] for values in slices.values]
@@ -332,7 +334,9 @@ class Slice(Repeated):
             estimate = sum(slices.counts) * sum(slices.rows) / sum(slices.rows[: self._index + 1])
             if self._is_last and not estimate:
                 raise RunWhole("no sample in the batch counts in the loss", lasting=False)
-            if estimate > 2 * slices.divisor or (self._is_last and not math.isclose(estimate, slices.divisor, rel_tol=1e-9)):
+            if estimate > 2 * slices.divisor or (
+                self._is_last and not math.isclose(estimate, slices.divisor, rel_tol=1e-9)
+            ):
                 slices.accumulator.rescale(slices.divisor / estimate)
                 slices.divisor = estimate
             if not count:

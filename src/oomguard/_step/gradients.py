@@ -170,7 +170,9 @@ class Accumulator:
         if parameter in self.sums:
             self.sums[parameter].add_(gradient)
         else:
-            self.sums[parameter] = gradient.clone() if gradient.is_sparse else torch.empty_like(parameter).copy_(gradient)
+            self.sums[parameter] = (
+                gradient.clone() if gradient.is_sparse else torch.empty_like(parameter).copy_(gradient)
+            )
 
     def _set_window_aside(self, parameters: Sequence[Tensor]) -> None:
         landed = self.ledger.landed()

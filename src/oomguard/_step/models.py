@@ -109,7 +109,12 @@ class Models:
         function = inspect.unwrap(function)
         if not self.known and inspect.isfunction(function):
             named = inspect.getclosurevars(function)
-            for value in [owner, *getattr(owner, "__dict__", {}).values(), *named.nonlocals.values(), *named.globals.values()]:
+            for value in [
+                owner,
+                *getattr(owner, "__dict__", {}).values(),
+                *named.nonlocals.values(),
+                *named.globals.values(),
+            ]:
                 if isinstance(value, nn.Module):
                     self.add(value)
 

@@ -1,19 +1,27 @@
-"""Run a call without keeping its activations, and run it again in backward."""
+"""Run a call without keeping its activations, and run it again in backward.
+
+This is non-reentrant checkpointing. It is written here, and not taken from `torch.utils.checkpoint`, so that
+what the second run has produced can still be moved to the host when memory runs out in the middle of it.
+"""
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.autograd.graph import saved_tensors_hooks
 
 from oomguard._internals.modules import Call
 from oomguard._step.merge import is_cache
-from oomguard._step.rollback import Buffers, host_random_state, set_host_random_state
+from oomguard._step.parking import Parked, Parking
+from oomguard._step.rollback import Buffers, RandomState
 from oomguard._step.tree import flatten
+
+_frames: weakref.WeakSet[_Frame] = weakref.WeakSet()
 
 
 def recomputed(
@@ -23,37 +31,117 @@ def recomputed(
     buffers: Buffers | None,
     again: Callable[[], AbstractContextManager[Any]] = nullcontext,
 ) -> Any:
-    """Non-reentrant checkpointing whose second run sees what the first saw, and changes nothing.
+    """The second run happens under `again`, sees what the first saw, and changes nothing.
 
-    The second run gets its own containers, an empty key-value cache's place is taken by None (it would be
-    appended to twice), and `buffers`, copied just before this call, are updated once.
+    `buffers` is a copy made just before this call. An empty key-value cache is replaced by None, since it would
+    be appended to twice.
     """
-    leaves, _, rebuild = flatten((args, kwargs))
-    if any(is_cache(leaf) and leaf.get_seq_length() for leaf in leaves):
+    given = (*args, *kwargs.values())
+    if any(map(is_cache, given)):
+        if any(is_cache(arg) and arg.get_seq_length() for arg in given):
+            return call(*args, **kwargs)
+        args = tuple(None if is_cache(arg) else arg for arg in args)
+        kwargs = {name: None if is_cache(arg) else arg for name, arg in kwargs.items()}
+    frame = _Frame(call, (args, kwargs), buffers, again)
+    with saved_tensors_hooks(frame.pack, frame.unpack):
         return call(*args, **kwargs)
-    args = tuple(None if is_cache(arg) else arg for arg in args)
-    first = [(args, {name: None if is_cache(arg) else arg for name, arg in kwargs.items()})]
-    # Tensors go in as arguments of their own, so that checkpointing holds them and they can be offloaded.
-    tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
-    others = {i: None if is_cache(leaf) else leaf for i, leaf in enumerate(leaves) if not torch.is_tensor(leaf)}
-    count, drawn_from = len(leaves), host_random_state()
 
-    def run(*given: torch.Tensor) -> Any:
-        if first:
-            these_args, these_kwargs = first.pop()
-            return call(*these_args, **these_kwargs)
-        source, now = iter(given), host_random_state()
-        these_args, these_kwargs = rebuild([others[i] if i in others else next(source) for i in range(count)])
-        set_host_random_state(drawn_from)
-        try:
-            with again(), buffers.replayed() if buffers else nullcontext():
-                return call(*these_args, **these_kwargs)
-        finally:
-            set_host_random_state(now)
 
-    return checkpoint(run, *tensors, use_reentrant=False)
+def evict_recomputed(parking: Parking) -> None:
+    for frame in list(_frames):
+        parking.evict([frame.inputs.grad_fn] if frame.inputs.grad_fn else [])
+        for slot in filter(None, (reference() for reference in frame.slots)):
+            if isinstance(slot.value, torch.Tensor):
+                slot.value = parking.pack(slot.value)
 
 
 def training_buffers(modules: Sequence[nn.Module], constant: dict[int, int]) -> Buffers | None:
     training = [module for module in modules if module.training]
     return Buffers(training, constant) if training else None
+
+
+class _Slot:
+    """Stands for one saved tensor. The graph frees it once the node that needs it has run."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.kind = tensor.dtype, tensor.ndim if tensor.is_nested else tensor.shape
+        self.value: torch.Tensor | Parked | None = None
+
+
+class _Enough(BaseException):
+    """The last saved tensor has been made again, so the rest of the call is not needed."""
+
+
+class _Inputs(torch.autograd.Function):
+    """Saves tensors as any operator would, so that an outer checkpoint or offloading applies to them."""
+
+    @staticmethod
+    def forward(context: Any, anchor: torch.Tensor, *tensors: torch.Tensor) -> torch.Tensor:
+        context.save_for_backward(*tensors)
+        return anchor.new_empty(0)
+
+
+class _Frame:
+    def __init__(
+        self, call: Call, arguments: Any, buffers: Buffers | None, again: Callable[[], AbstractContextManager[Any]]
+    ) -> None:
+        self.call, self.buffers, self.again = call, buffers, again
+        leaves, _, self.rebuild = flatten(arguments)
+        self.positions = [index for index, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
+        tensors = [leaves[index] for index in self.positions]
+        self.needs_gradient = [tensor.requires_grad for tensor in tensors]
+        self.others = [None if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
+        self.inputs = _Inputs.apply(torch.empty(0, requires_grad=True), *(tensor.detach() for tensor in tensors))
+        where = next((tensor.device for tensor in tensors if tensor.device.type != "cpu"), torch.device("cpu"))
+        self.random = RandomState(where)
+        kinds = {"cpu", self.random.where.type}
+        self.autocast = [(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)) for kind in kinds]
+        self.slots: list[weakref.ref[_Slot]] = []
+        _frames.add(self)
+
+    def pack(self, tensor: torch.Tensor) -> _Slot:
+        slot = _Slot(tensor)
+        self.slots.append(weakref.ref(slot))
+        return slot
+
+    def unpack(self, slot: _Slot) -> torch.Tensor:
+        if slot.value is None:
+            self._run_again()
+        if slot.value is None:
+            raise RuntimeError(_DIFFERS)
+        value, slot.value = slot.value, None
+        return Parking.unpack(value)
+
+    def _run_again(self) -> None:
+        leaves, waiting = list(self.others), self.slots[::-1]
+        for index, tensor, needs in zip(
+            self.positions, self.inputs.grad_fn.saved_tensors, self.needs_gradient, strict=True
+        ):
+            leaves[index] = tensor.detach().requires_grad_() if needs else tensor
+        args, kwargs = self.rebuild(leaves)
+
+        def keep(tensor: torch.Tensor) -> _Slot:
+            fresh = _Slot(tensor)
+            slot = (waiting.pop()() if waiting else None) or fresh
+            if slot.kind != fresh.kind:
+                raise RuntimeError(_DIFFERS)
+            slot.value = tensor.detach()
+            if not waiting:
+                raise _Enough
+            return slot
+
+        with ExitStack() as stack:
+            stack.callback(RandomState(self.random.where).restore)
+            self.random.restore()
+            for kind, dtype, enabled in self.autocast:
+                stack.enter_context(torch.autocast(kind, dtype, enabled))
+            stack.enter_context(self.buffers.replayed() if self.buffers else nullcontext())
+            hooks = saved_tensors_hooks(keep, lambda slot: Parking.unpack(slot.value))
+            with self.again(), torch.enable_grad(), hooks, suppress(_Enough):
+                self.call(*args, **kwargs)
+
+
+_DIFFERS = (
+    "A part of the model that oomguard recomputes did something else the second time. Make its forward depend only "
+    'on its inputs, weights and buffers, or leave "checkpoint" off the ladder.'
+)

@@ -39,7 +39,9 @@ class Replicas:
                 return prepare(lambda: real(*args, **kwargs))
             if not ddp.device_ids:
                 return args, kwargs
-            return map_tensors(lambda tensor: tensor.to(torch.device(ddp.device_type, ddp.device_ids[0])), (args, kwargs))
+            return map_tensors(
+                lambda tensor: tensor.to(torch.device(ddp.device_type, ddp.device_ids[0])), (args, kwargs)
+            )
 
         def after(real: Callable[[Any], Any], output: Any) -> Any:
             reducing = torch.is_grad_enabled() and ddp.require_backward_grad_sync

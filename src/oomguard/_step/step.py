@@ -32,6 +32,7 @@ from oomguard._step import clock
 from oomguard._step.batch import Batch
 from oomguard._step.parking import Parking, graph_of, live_graphs
 from oomguard._step.ranks import Ranks
+from oomguard._step.recompute import evict_recomputed
 from oomguard._step.replicas import Replicas
 from oomguard._step.rollback import Buffers, RandomState
 from oomguard._step.signals import CollectiveAhead
@@ -248,7 +249,9 @@ class Step:
         self.phase = "forward"
         if torch.is_grad_enabled():
             self.differentiated = True
-            known.in_graph = known.in_graph or any(t.requires_grad for t in [*known.parameters, *tensors_of((args, kwargs))])
+            known.in_graph = known.in_graph or any(
+                t.requires_grad for t in [*known.parameters, *tensors_of((args, kwargs))]
+            )
         if not self.can_run_again:
             self.commit(needs_net=torch.is_grad_enabled() or self._needs_net)
         if self.can_run_again and (not self.site.coupled or (self.attempt and self.attempt.repeats)):
@@ -264,7 +267,9 @@ class Step:
         """Running only the model again replays none of the user's own code."""
         known, self.communicated = self.job.models.roots.get(module), False
         stateful = [m for m in module.modules() if own_buffers(m)] if known is None or known.with_buffers else []
-        buffers = retrying(lambda: Buffers(stateful, self.job.models.constant_buffers), self.relieve) if stateful else None
+        buffers = (
+            retrying(lambda: Buffers(stateful, self.job.models.constant_buffers), self.relieve) if stateful else None
+        )
         random = RandomState(self.job.models.where)
         while True:
             try:
@@ -296,8 +301,13 @@ class Step:
 
     def _call_under_plan(self, module: nn.Module, call: Call, args: Any, kwargs: Any) -> Any:
         setting, splitter, checkpoint = self.setting, self.job.splitter, self.planner.checkpoint
-        splitter.passes = self.attempt.model_passes if self.attempt and self.attempt.repeats else setting.passes(self.shape)
-        splitter.rows, splitter.inexact = self.attempt.rows if self.attempt else self.shape.rows, self.site.slices_inexactly
+        splitter.passes = (
+            self.attempt.model_passes if self.attempt and self.attempt.repeats else setting.passes(self.shape)
+        )
+        splitter.rows, splitter.inexact = (
+            self.attempt.rows if self.attempt else self.shape.rows,
+            self.site.slices_inexactly,
+        )
         if splitter.passes > 1 and not (self.attempt and self.attempt.repeats):
             self._announce_split()
         checkpoint.engage(setting.blocks)
@@ -463,12 +473,16 @@ class Step:
                 self.job.stateful = f"{type(changed).__name__} changes its buffers"
             buffers.restore()
 
-    def recover(self, error: BaseException, situation: Situation, how: Callable[[Situation], None] | None = None) -> None:
+    def recover(
+        self, error: BaseException, situation: Situation, how: Callable[[Situation], None] | None = None
+    ) -> None:
         """Have the planner change something, or end the run with an account of why it can't."""
         if self.job.models.unsupported:
             raise error
         device = self.job.device
-        if situation.failures or (device.allocated() or 0) > (self.planner.at_start or 0) + (situation.oom.requested or 0):
+        if situation.failures or (device.allocated() or 0) > (self.planner.at_start or 0) + (
+            situation.oom.requested or 0
+        ):
             gc.collect()
         torch.clear_autocast_cache()
         self.failures += 1
@@ -515,6 +529,8 @@ class Step:
         if self.job.models.unsupported:
             raise error
         phase = "backward" if in_backward() and self.phase != "optimizer" else self.phase
+        if tries == 0 and self.rescued and self._evict(thoroughly=False):
+            return
         if tries == 1 and (self._evict(thoroughly=True) or (not self.trains and self._free_training_memory())):
             return
         situation = replace(self.situation(error, live=True, in_graph=True), phase=phase, failures=tries)
@@ -533,6 +549,7 @@ class Step:
         known = [node for ref in self.outputs if (tensor := ref()) is not None and (node := graph_of(tensor))]
         with self.job.models.unwatched():
             parking.evict(live_graphs() if thoroughly else known)
+            evict_recomputed(parking)
         return parking.moved > 0
 
     def _free_training_memory(self) -> bool:

@@ -106,7 +106,9 @@ def _is_stage(module: nn.Module) -> bool:
     """A UNet level or a ResNet stage: mostly lists of blocks, which are better recomputed one by one."""
     if not _has_forward(module) or (isinstance(module, nn.Sequential) and len(module) >= 8):
         return True
-    lists = [module] if isinstance(module, _CONTAINERS) else [c for c in module.children() if isinstance(c, _CONTAINERS)]
+    lists = (
+        [module] if isinstance(module, _CONTAINERS) else [c for c in module.children() if isinstance(c, _CONTAINERS)]
+    )
     inner = sum(_size(member) for listed in lists for member in listed.children() if is_composite(member))
     return inner * 2 > _size(module)
 

@@ -16,9 +16,7 @@ Rebuild = Callable[[Sequence[Any]], Any]
 _Build = Callable[[Iterator[Any]], Any]
 
 
-def flatten(
-    value: Any, is_leaf: Callable[[Any], bool] | None = None
-) -> tuple[list[Any], list[Path], Rebuild]:
+def flatten(value: Any, is_leaf: Callable[[Any], bool] | None = None) -> tuple[list[Any], list[Path], Rebuild]:
     """The leaves of `value`, the keys that lead to each, and a function that builds a fresh value from new leaves.
 
     The function holds none of the leaves, and later changes to `value` don't reach it.
