@@ -4,6 +4,10 @@ With no --model it trains a tiny random pipeline, which takes seconds on a CPU:
 
 python examples/text_to_image_lora.py --memory 24MiB
 accelerate launch examples/text_to_image_lora.py --model FOLDER --images FOLDER --steps 1000 --output FOLDER
+
+Two processes with no GPU:
+
+ACCELERATE_USE_CPU=1 accelerate launch --multi_gpu --num_processes 2 examples/text_to_image_lora.py --memory 24MiB
 """
 
 import argparse
