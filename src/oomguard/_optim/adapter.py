@@ -39,7 +39,7 @@ class Adapter:
         self.chunked = False  # a native step has run out of memory, so later ones take a few parameters at a time
         self.stepping = False
         self._store = StateStore(optimizer)
-        self._where: torch.device | None = None
+        self._home: Device | None = None  # the device that the storage was chosen for
         self._damage: tuple[str, object] | None = None
         self._watched: dict[int, bool] = {}
         self._hooks: list[Undo] = []
@@ -116,10 +116,10 @@ class Adapter:
     def store(self, storage: Storage, device: Device, keep_32bit: Collection[torch.Tensor] = ()) -> None:
         """Keep the state that way from now on. Parameters named in `keep_32bit` stay so until `close`.
 
-        If state that has to come back to the device doesn't fit, this raises and the old storage stands.
+        If plain state that has to come back to the device doesn't fit, this raises and the old storage stands.
         """
         store, before = self._store, self.storage
-        store.storage, self._where = storage, device.where
+        store.storage, self._home = storage, device
         store.keep_32bit.update(map(id, keep_32bit))
         try:
             store.settle_all(device)
@@ -158,8 +158,8 @@ class Adapter:
 
     def _update(self, step: Callable[[], Any], has_closure: bool, device: Device, relieve: Relieve) -> Any:
         store = self._store
-        if self._hooks and self._where is not None and device.where != self._where:
-            device = device_for(self._where)
+        if self._hooks and self._home is not None:
+            device = self._device()
         update: Update
         if store.kind is Kind.UNKNOWN:
             update = WholeUpdate(
@@ -209,7 +209,10 @@ class Adapter:
             self._hooks = [handle.remove for handle in handles]
 
     def _device(self) -> Device:
-        return device_for(self._where or next(self._store.members())[1].device)
+        home = self._home
+        device = device_for(home.where if home else next(self._store.members())[1].device)
+        # State that `limit_memory` moved or paged keeps its place after the block ends.
+        return home if home and home.has_host and not device.has_host else device
 
     def _on_save(self, optimizer: Optimizer, saved: dict[str, Any]) -> None:
         checkpoints.unpack(self._store, saved, self._device())

@@ -251,7 +251,9 @@ class PerParameterUpdate(Update):
             if self.store.special is not plan:  # made while this parameter's state may have been half born
                 self.store.plan(self.device)
             self.store.settle(parameter, self.device, fetch=False)
-            self._keep_converted_state(parameter)
+            slot = self.store.special.get(id(parameter))
+            if slot is not None and not slot.on_host and self._host_state(parameter):
+                self.store.fetch_if_it_fits(parameter, self.device)
 
     def _host_state(self, parameter: torch.Tensor) -> list[torch.Tensor]:
         host = self.store.host
@@ -273,16 +275,6 @@ class PerParameterUpdate(Update):
         if tensors := self._host_state(parameter):
             try:
                 self._prefetched = tensors, self.device.prefetch(tensors)
-            except Exception as error:
-                if classify(error) is None:
-                    raise
-
-    def _keep_converted_state(self, parameter: torch.Tensor) -> None:
-        """A conversion that passed through the host comes back now if it fits, and otherwise at the next step."""
-        slot = self.store.special.get(id(parameter))
-        if slot is not None and not slot.on_host and self._host_state(parameter):
-            try:
-                self.store.settle(parameter, self.device, fetch=True)
             except Exception as error:
                 if classify(error) is None:
                     raise

@@ -162,23 +162,37 @@ class StateStore:
         for slot in slots:
             evicted |= self.settle(slot.parameter, device, fetch=False)
         for slot in slots if fetch else ():
-            self.settle(slot.parameter, device, fetch=True)
+            if slot.form == PLAIN:
+                self.settle(slot.parameter, device, fetch=True)
+            else:
+                self.fetch_if_it_fits(slot.parameter, device)
         return evicted
+
+    def fetch_if_it_fits(self, parameter: torch.Tensor, device: Device) -> None:
+        """What a conversion left in host memory comes back now, or else at the parameter's next update."""
+        try:
+            self.settle(parameter, device, fetch=True)
+        except Exception as error:
+            if classify(error) is None:
+                raise
 
     def settle(self, parameter: torch.Tensor, device: Device, fetch: bool) -> bool:
         """Bring one parameter's state to where it belongs. Without `fetch`, this needs no room on the device."""
         slot = self.special.get(id(parameter))
         if slot is None or self.busy in (id(parameter), EVERY) or not self.optimizer.state.get(parameter):
             return False
-        evicted = False
+        evicted, on_host = False, slot.on_host
         with outside_inference(), torch.no_grad():
-            if self.format(parameter) != slot.form and id(parameter) not in self.half_updated:
-                self._convert(slot, device)
+            if self.format(parameter) != slot.form:
+                if id(parameter) in self.half_updated:
+                    on_host = device.has_host  # it gives up its room now, and is converted once its update is whole
+                else:
+                    self._convert(slot, device)
             for tensor in self.tensors(parameter):
                 if tensor not in self.host:
-                    if slot.on_host and _can_move(tensor) and device.holds(tensor):
+                    if on_host and _can_move(tensor) and device.holds(tensor):
                         evicted |= self.host.evict(tensor, device)
-                elif fetch and not (slot.on_host and tensor.numel() > _TINY):
+                elif fetch and not (on_host and tensor.numel() > _TINY):
                     self.host.fetch(tensor, device)
         if slot.form == PLAIN and not slot.on_host and self._is_native(parameter):
             del self.special[id(parameter)]
