@@ -55,7 +55,7 @@ JOBS = {
         "dcgan/main.py",
         "--dataset folder --dataroot {assets}/nested --niter 1 --workers 0 --batchSize 12 --ngf 8 --ndf 8 "
         "--manualSeed 0",
-        0.8,
+        0.7,
     ),
 }
 

@@ -163,8 +163,9 @@ def test_validation_is_guarded_and_updates_are_not():
             with torch.no_grad():
                 score = model(held_out)
         log_validation(model)
+        preview = model(fixed_noise)
     """)
-    assert script.edited.previews == ((8, 8), (10, 11), (12, 12))
+    assert script.edited.previews == ((8, 8), (10, 11), (12, 12), (13, 13))
 
 
 def test_patching_twice_changes_nothing():

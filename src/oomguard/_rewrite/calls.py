@@ -50,7 +50,7 @@ ORDERED = re.compile(r"rand|normal|uniform|bernoulli|multinomial|dropout|gumbel|
 METRICS = re.compile(r"metric|meter(?<!parameter)|_acc(uracy)?$", re.IGNORECASE)
 MODELS = re.compile(r"model|net|module|coder|transformer|optim|^opt$|^self$|forward", re.IGNORECASE)
 OPTIMIZERS = re.compile(r"optim|(^|_)opt(_|$|[A-Z])|scaler")
-PREVIEWS = re.compile(r"(^|_)(valid|eval|test|sampl|generate|infer|predict|pipe(line)?$|estimate_loss)")
+PREVIEWS = re.compile(r"(^|_)(valid|eval|test|sampl|generate|infer|predict|pipe(line)?$|estimate_loss|save_image)")
 
 
 def path_of(node: ast.AST) -> Path:

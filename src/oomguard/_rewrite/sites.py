@@ -122,13 +122,15 @@ class Finder:
 
     def _previews(self, scope: Scope) -> Iterator[ast.stmt]:
         taken = {statement for site in self.sites for statement in site.statements}
+        called = {calls.path_of(call.func) for call in calls.calls_in(*taken)}
+        models = {path for path in called if calls.MODELS.search(path[-1]) and "unwrap" not in path[-1]}
 
         def search(block: list[ast.stmt], near: bool, every_step: bool) -> Iterator[ast.stmt]:
             for statement in block:
                 if statement in taken or isinstance(statement, Definition) or _guarded(statement):
                     continue
                 trains = self._trains(statement)
-                if near and not every_step and not trains and _is_preview(statement):
+                if near and not every_step and not trains and _is_preview(statement, models):
                     yield statement
                     continue
                 if trains and isinstance(statement, Loop):
@@ -165,7 +167,7 @@ def _runs_forward(body: list[ast.stmt], marked: list[ast.Call]) -> bool:
     )
 
 
-def _is_preview(statement: ast.stmt) -> bool:
+def _is_preview(statement: ast.stmt, models: set[calls.Path]) -> bool:
     found = [node for node in walk(statement) if isinstance(node, ast.Call)]
     if any(isinstance(node, ast.Yield | ast.YieldFrom | ast.Await) for node in walk(statement)):
         return False
@@ -173,9 +175,5 @@ def _is_preview(statement: ast.stmt) -> bool:
         heads = calls.calls_in(*statement.items)
         runs_model = any(calls.computes(call) and calls.path_of(call.func)[:-1] in ((), ("self",)) for call in found)
         return runs_model and any(calls.name_of(call) in ("no_grad", "inference_mode") for call in heads)
-    return not blocks_of(statement) and any(
-        calls.PREVIEWS.search(calls.name_of(call))
-        and calls.computes(call) | calls.name_of(call).startswith("log_")
-        and calls.path_of(call.func)[0] not in calls.LIBRARIES
-        for call in found
-    )
+    paths = [calls.path_of(call.func) for call in found if calls.computes(call) or "log_" in calls.name_of(call)]
+    return not blocks_of(statement) and any(path in models or calls.PREVIEWS.search(path[-1]) for path in paths)
