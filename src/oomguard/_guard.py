@@ -49,6 +49,7 @@ class Guard:
         self._dropped_slices = False
         self._made_at: tuple[Any, int] | None = None
         self._protecting: Undo | None = None
+        self._on_close: list[Undo] = []  # an integration's patches
 
     @property
     def plan(self) -> Plan:
@@ -79,6 +80,7 @@ class Guard:
 
     def close(self) -> None:
         """Undo every patch, and bring weights and optimizer state back to the device in their plain form."""
+        undo_all(self._on_close)
         if self._protecting is not None:
             self._protecting()
         if self._job.ranks is not None:
