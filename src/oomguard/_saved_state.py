@@ -79,7 +79,7 @@ class Hint:
     def apply_to_site(self, site: Site) -> None:
         # One step under another name is most likely the same step.
         only = next(iter(self.sites)) if len(self.sites) == 1 and len(self.planner.job.sites) == 1 else None
-        _, shapes = self.sites.pop(site.name if site.name in self.sites else only, (False, []))
+        _, shapes = self.sites.pop(site.name if site.name in self.sites or site.visits else only, (False, []))
         ladder = self.planner.job.options.ladder
         for current, failures in shapes:
             # Inexact choices are left to be made again, by an error and with a warning, unless all is as it was.
