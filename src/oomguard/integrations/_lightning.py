@@ -1,0 +1,82 @@
+"""Lightning, under either of its package names."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import importlib.util
+import sys
+from contextlib import suppress
+from typing import Any
+
+from oomguard._guard import Guard
+from oomguard._records import LadderExhausted
+
+_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
+
+
+class OomGuardCallback:
+    """`Trainer(callbacks=[OomGuardCallback()])`. The options are those of `oomguard`, and `.guard` is the `Guard`.
+
+    Each batch runs as in `with guard:`. `training_step` is never run twice, since `self.log` would count twice.
+    """
+
+    __module__ = "oomguard.integrations"
+
+    def __new__(cls, **options: Any) -> OomGuardCallback:
+        return object.__new__(_with_bases(cls, _callback_classes()))
+
+    def __init__(self, **options: Any) -> None:
+        self.guard = Guard(**options)
+        self._options = options
+        self._in_batch = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Each process that `ddp_spawn` starts gets a guard of its own.
+        return functools.partial(type(self).__bases__[0], **self._options), ()
+
+    def on_train_batch_start(self, *_: Any, **__: Any) -> None:
+        self._end_batch()
+        self.guard.__enter__()  # the guard keeps a plan for each line that enters it
+        self._in_batch = True
+
+    def on_validation_batch_start(self, *_: Any, **__: Any) -> None:
+        self._end_batch()
+        self.guard.__enter__()
+        self._in_batch = True
+
+    def _end_batch(self, *_: Any, **__: Any) -> None:
+        if self._in_batch:
+            self._in_batch = False
+            self.guard.__exit__(None, None, None)
+
+    on_test_batch_start = on_predict_batch_start = on_validation_batch_start
+    on_train_batch_end = on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _end_batch
+    on_train_epoch_end = _end_batch  # a module can skip the rest of an epoch, and that batch gets no end
+
+    def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
+        if self._in_batch:
+            self._in_batch = False
+            with suppress(LadderExhausted):  # it has been logged, and raising here would skip Lightning's teardown
+                self.guard.__exit__(type(exception), exception, exception.__traceback__)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.guard.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.guard.load_state_dict(state_dict)
+
+
+def _callback_classes() -> tuple[type, ...]:
+    """Each package's Trainer accepts only its own `Callback`, so take all that the program has imported."""
+    names = [name for name in _PACKAGES if name in sys.modules]
+    names = names or [name for name in _PACKAGES if importlib.util.find_spec(name.partition(".")[0])]
+    if not names:
+        raise ModuleNotFoundError("OomGuardCallback needs Lightning: pip install lightning")
+    return tuple(importlib.import_module(name).Callback for name in names)
+
+
+@functools.cache
+def _with_bases(own: type, bases: tuple[type, ...]) -> type[OomGuardCallback]:
+    missing = [base for base in bases if not issubclass(own, base)]
+    return type(own.__name__, (own, *missing), {"__module__": own.__module__})
