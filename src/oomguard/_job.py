@@ -35,10 +35,13 @@ class Site:
     coupled: str | None = None  # why it can't be repeated on slices
     opaque: str | None = None  # why its source wasn't cut, so that it may be sliced only if it doesn't train
     visits: int = 0
+    failed: bool = False
     inspected: bool = False  # its graph has been walked once
     announced: bool = False  # that it is split at the model
     verdicts: dict[Any, Verdict] = field(default_factory=dict)  # by the loss's fingerprint
     sliced_since_probe: int = 0
+    doubts: int = 0  # steps in a row whose own batch couldn't be shown to add up
+    doubt: str | None = None  # and why, the last time
     slices_inexactly: bool = False
     changes_batch: bool = False  # in place
     short_tail: bool = True  # few enough operators outside its attempts to retry each of them

@@ -20,6 +20,7 @@ from oomguard._tuner import WHOLE, Limits, Setting, Shape, Trial, Tuner, Usage
 _HEADROOM = 0.97
 _FIRST_PROBE, _LAST_PROBE = 32, 128  # steps between tries of a looser plan
 _AMBIGUOUS_TRIES = 3
+_MOST_FAILURES = 64  # in one step
 _ROOM_CHECKS = 4  # steps between readings, once the plan has settled
 _TOO_LATE = "it can't help at this point in the step"
 
@@ -159,6 +160,8 @@ class Planner:
         if doubtful and (situation.failures >= _AMBIGUOUS_TRIES or not self.job.device.healthy()):
             site.tuners.drop(shape)
             raise Stuck(None)
+        if situation.failures > _MOST_FAILURES and not situation.live:
+            raise Stuck(self._explain(situation, None))
         if not situation.failures and (oom.fragmented or situation.live) and not self._probing:
             return self._retry(situation)
         if self._gave_back:
@@ -216,7 +219,7 @@ class Planner:
             self.tell("rung", site, WHOLE, None, text, warn="8bit")
 
     def _note_failure(self, situation: Situation) -> None:
-        self.troubled = True
+        self.troubled = situation.site.failed = True
         self.report.failures += 1
         self.highest = max(self.highest, self.job.device.peak() or 0)
         self.job.device.free_cache()
@@ -237,7 +240,9 @@ class Planner:
     ) -> None:
         leak = self._leak(situation)
         # One error may be a passing one, which is no reason to change the maths or to give up.
-        confirmed = situation.failures > 0 or situation.holders.deficit > 0
+        reading, peak = situation.holders.reading, self.job.device.peak() or 0
+        was_full = reading is not None and peak + (situation.oom.requested or 0) > reading.capacity
+        confirmed = situation.repeats or situation.holders.deficit > 0 or (was_full and situation.failures > 0)
         passed_over: list[str] = []
         changed = False
         for trust_floor in (True, False):
@@ -290,7 +295,7 @@ class Planner:
                 return f"weights, gradients and optimizer state alone take {format_size(holders.floor)}"
         if (obstacle := rung.obstacle(situation)) is not None or not rung.inexact(situation):
             return obstacle
-        if not situation.trains:
+        if situation.must_be_exact:
             return "it would change the results of a step that doesn't train"
         if leak or doubtful:
             return "it would only put off a leak" if leak else "the error may not be about memory"

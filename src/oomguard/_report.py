@@ -44,6 +44,7 @@ class Training:
     batch: int
     accumulates: bool  # ordinary gradient accumulation would give the same gradient
     scale: float
+    needed_help: bool  # itself, and not only a validation pass beside it
 
 
 class Report:
@@ -89,7 +90,7 @@ class Report:
             *(f"Warning: {text}" for text in self.warnings.values()),
             *(f"Skipped {rung}: {reason}." for rung, reason in self.skipped.items() if rung not in plan.rungs),
         ]
-        if self.training is not None and self.training.plan.rungs:
+        if self.training is not None and self.training.plan.rungs and self.training.needed_help:
             lines += _permanent(self.training, self.flags)
         return "\n".join(lines)
 

@@ -92,11 +92,22 @@ def saved(node: Node, name: str) -> Any:
     return getattr(node, f"_saved_{name}", None)
 
 
+def saved_number(node: Node, name: str) -> float:
+    value = saved(node, name)
+    # A Python number comes back as a tensor that `float` can't read while a dispatch mode is on.
+    return float(value.tolist() if isinstance(value, torch.Tensor) and not value.ndim else value)
+
+
 def input_shape(node: Node) -> tuple[int, ...]:
     """The shape of the node's first differentiable input, read without unpacking any saved tensor."""
     child, index = next(edge for edge in node.next_functions if edge[0] is not None)
     assert child is not None
     return tuple(child._input_metadata[index].shape)
+
+
+def is_scalar(node: Node) -> bool:
+    """Whether the node's result has no dimensions."""
+    return all(not metadata.shape for metadata in node._input_metadata)
 
 
 def input_size(node: Node) -> int:

@@ -11,7 +11,7 @@ from torch.utils import _python_dispatch
 
 
 class OperatorMode(_python_dispatch.TorchDispatchMode):
-    """A dispatch mode that leaves `torch.compile` and version counters as they are without it."""
+    """A dispatch mode that leaves `torch.compile` as it is without it."""
 
     supports_higher_order_operators = True
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from oomguard._internals.dispatch import OperatorMode
+from oomguard._internals.storage import call_keeping_versions
 from oomguard._memory.errors import classify
 
 T = TypeVar("T")
@@ -39,4 +40,4 @@ class RetryOperators(OperatorMode):
 
     def run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.operators += 1
-        return retrying(lambda: operator(*args, **kwargs), self.relieve)
+        return retrying(lambda: call_keeping_versions(operator, args, kwargs), self.relieve)

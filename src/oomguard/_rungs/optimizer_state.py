@@ -21,7 +21,7 @@ class _StateRung(Rung):
 
     def obstacle(self, situation: Situation) -> str | None:
         adapters = self.job.adapters(search=True)
-        if not situation.trains:
+        if situation.must_be_exact:
             return "the step doesn't train"
         if not adapters:
             return "no optimizer was found (pass optimizer=)"

@@ -24,7 +24,7 @@ class Resolution(Rung):
         return tuple(scale for scale in self.scales if (shape.size, scale) not in self.rejected)
 
     def obstacle(self, situation: Situation) -> str | None:
-        if not situation.trains:
+        if situation.must_be_exact:
             return "it would change the results of a step that doesn't train"
         if situation.shrink is None:
             return "the batch is not among the step's arguments"

@@ -25,6 +25,8 @@ class Situation:
     oom: Oom
     trains: bool
     failures: int  # earlier ones in this step
+    must_be_exact: bool = False  # it doesn't train, so its results are what the user wants
+    repeats: bool = False  # the same failure has been seen before in this step
     live: bool = False  # the failed operator is waiting to be retried, so the step's setting can't change
     in_graph: bool = False  # a graph that saved weights is still to be run
     before_backward: bool = True  # none of this step's gradients has been reduced yet

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from oomguard._internals.autograd import Backward, leaf_of, next_node_number, node_number, repack_saved, walk
+from oomguard._internals.autograd import Backward, is_scalar, leaf_of, next_node_number, node_number, repack_saved, walk
 from oomguard._internals.dispatch import version
 from oomguard._internals.modules import eagerly
 from oomguard._memory.errors import classify
@@ -34,6 +34,7 @@ class Attempt:
 
     repeats = False  # whether the block runs more than once for this batch
     model_passes = 1
+    model_rows: int | None = None  # in the latest call of a model, where that is noted
     gradients_are_clean = True
 
     def __init__(self, step: Step, make_value: Any, rows: int, ledger: Ledger) -> None:
@@ -195,6 +196,7 @@ class Repeated(Attempt):
         self.ran_backward = False
         self._checks_loss = step.job.options.reduction == "auto"
         self._random: Any = None
+        self._in_loss: set[int] = set()
 
     def _start(self, scope: ExitStack, value: Any) -> None:
         torch.clear_autocast_cache()  # a cached weight's graph would be shared with the last attempt
@@ -215,19 +217,29 @@ class Repeated(Attempt):
         if host_random_state() != self._random:
             raise RunWhole("the step draws from Python's or NumPy's random numbers, perhaps once for the batch")
         self.terms = terms_of(backward.roots[0], abs(float(backward.gradients[0])))
+        self._in_loss = set(map(node_number, walk(backward.roots, skip=lambda node: not is_scalar(node))))
         inside = self._step.model_nodes
         own = walk(backward.roots, skip=lambda node: any(node_number(node) in span for span in inside))
         self.fingerprint = len(self.terms), frozenset(map(kind_of, own)) - _VIEWS
+
+    def _without_graph(self, value: Any) -> Any:
+        def keep(tensor: torch.Tensor) -> torch.Tensor:
+            if tensor.grad_fn is None:
+                return tensor
+            # A scalar that still requires a gradient is known for the loss, or for one of its terms.
+            return tensor.detach().requires_grad_(not tensor.ndim and node_number(tensor.grad_fn) in self._in_loss)
+
+        return map_tensors(keep, value)
 
 
 class Probe(Repeated):
     def __init__(self, step: Step, make_value: Any, rows: int, ledger: Ledger, model_passes: int) -> None:
         super().__init__(step, lambda: _copied(make_value()), rows, ledger)
-        self.model_passes = model_passes
+        self.model_passes, self.model_rows = model_passes, 0
         self.sample = Sample(rows)
 
     def merge(self, value: Any) -> Any:
-        self.values.append(_without_graph(value))
+        self.values.append(self._without_graph(value))
         return value
 
     def backward(self, backward: Backward) -> None:
@@ -308,7 +320,7 @@ class Slice(Repeated):
         slices, position = self._slices, len(self.values)
         if value is self._micro and self._step.job.options.split is not None:
             return self._whole if self._is_last else value
-        self.values.append(_without_graph(value))
+        self.values.append(self._without_graph(value))
         if not self._is_last:
             return value
         verdict = self._verdict()
@@ -408,13 +420,3 @@ class Slice(Repeated):
 
 def _copied(value: Any) -> Any:
     return map_tensors(lambda tensor: tensor if isinstance(tensor, nn.Parameter) else tensor.clone(), value)
-
-
-def _without_graph(value: Any) -> Any:
-    def keep(tensor: torch.Tensor) -> torch.Tensor:
-        if tensor.grad_fn is None:
-            return tensor
-        # A scalar that still requires a gradient is known for a term of the loss.
-        return tensor.detach() if tensor.ndim else tensor.detach().requires_grad_()
-
-    return map_tensors(keep, value)

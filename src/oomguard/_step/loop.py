@@ -23,6 +23,7 @@ from oomguard._tuner import Shape
 
 _PROBE_EVERY = 500  # sliced steps, for changes that leave the loss's graph as it was
 _PROBES_PER_STEP = 3
+_DOUBTS = 4  # steps in a row that had to run whole, after which all do
 
 
 class _Abandoned(Exception):
@@ -131,6 +132,7 @@ class Loop:
         finally:
             self.step.protect(slices.accumulator.discard)  # nothing is left in it once the last slice is done
         self.site.sliced_since_probe += 1
+        self.site.doubts = 0
 
     def _needs_probe(self) -> bool:
         return bool(self._wanted) or not self.site.verdicts or self.site.sliced_since_probe >= _PROBE_EVERY
@@ -192,8 +194,11 @@ class Loop:
         if isinstance(outcome, (RunWhole, CollectiveAhead)):
             self._run_whole(outcome if isinstance(outcome, RunWhole) else RunWhole("the step calls a collective"))
         elif isinstance(outcome, ProbeAgain):
-            self._wanted.append(outcome.args[0])
-            self._whole_this_time = self._probes >= _PROBES_PER_STEP
+            self._wanted += outcome.args or list(self.site.verdicts)
+            if self._probes >= _PROBES_PER_STEP or self.job.options.reduction != "auto":
+                self._run_whole(RunWhole("it is not clear how the slices' results add up", lasting=False))
+        elif classify(outcome) and (attempt.model_rows or 0) >= self.batch.rows > attempt.rows:
+            self._run_whole(RunWhole("the model is given samples that are not among the step's arguments"))
         elif (oom := classify(outcome)) is not None:
             self._last_oom = oom.text
             if isinstance(attempt, Probe):  # it was smaller than the planned slices
@@ -211,10 +216,10 @@ class Loop:
 
     def _run_whole(self, refusal: RunWhole) -> None:
         self._whole_this_time = True
-        if refusal.lasting:
+        self.site.doubts += 1
+        self.site.doubt = refusal.reason
+        if refusal.lasting or self.site.doubts >= _DOUBTS:
             self.site.coupled = refusal.reason
-        else:
-            self.site.sliced_since_probe = max(self.site.sliced_since_probe, _PROBE_EVERY - 4)
 
     def _roll_back(self, cause: BaseException | None = None) -> None:
         self._random.restore()

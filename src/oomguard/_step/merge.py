@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from oomguard._step.signals import RunWhole
+from oomguard._step.signals import ProbeAgain, RunWhole
 from oomguard._step.tree import Path, Rebuild, flatten, tensors_of
 
 # The rules that have given the right answer so far for each leaf of a value.
@@ -59,7 +59,7 @@ def merge(pieces: Sequence[Any], shares: Shares, rules: Rules | None, loss_is_su
         candidates = [_guess(parts, shares, loss_is_sum)] if rules is None else rules.get(path, [])
         results = [result for rule in candidates if (result := _try(rule, parts, shares)) is not _NO_RESULT]
         if not results or not all(alike(result, results[0], 1e-5) for result in results[1:]):
-            raise RunWhole(f"it is not yet clear how to put {_name(path)} together from slices", lasting=False)
+            raise ProbeAgain  # other samples may tell the rules apart
         merged.append(results[0])
     return rebuild(merged)[0]
 
@@ -104,7 +104,7 @@ def _columns(values: Sequence[Any]) -> tuple[list[tuple[Any, ...]], list[Path], 
 
 def _candidates(value: Any) -> list[str]:
     if isinstance(value, torch.Tensor) and value.requires_grad and not value.ndim:
-        return ["like_loss", "same", "mean", "sum"]
+        return ["like_loss"]
     joins = [f"join{dim}" for dim in range(getattr(value, "ndim", type(value) is list))]
     return [*joins, *_REDUCTIONS]
 

@@ -18,7 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from oomguard._internals.autograd import has_accumulation_hooks
 from oomguard._internals.distributed import is_ddp
-from oomguard._internals.modules import Around, Call, divert_calls, is_compiled, own_buffers, own_parameters
+from oomguard._internals.modules import Around, Call, divert_calls, has_capturing_hook, is_compiled, own_buffers, own_parameters
 from oomguard._patches import Undo, patch, undo_all
 from oomguard._step.structure import communicates, unsupported_parallelism
 
@@ -30,6 +30,7 @@ class Known:
     parameters: list[torch.Tensor]
     with_buffers: list[weakref.ref[nn.Module]]
     communicates: bool  # in the middle of its forward
+    captures: bool  # outputs, in hooks that would keep a failed call's too
     updates_in_backward: bool
     in_graph: bool = False  # whether gradients were seen to pass through it
 
@@ -41,6 +42,7 @@ class Known:
             parameters,
             [weakref.ref(member) for member in members if own_buffers(member)],
             any(communicates(member) for member in members if not (member is model and is_ddp(model))),
+            any(map(has_capturing_hook, members)),
             any(map(has_accumulation_hooks, parameters)),
         )
 

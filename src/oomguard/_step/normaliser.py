@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from torch.autograd.graph import Node
 
-from oomguard._internals.autograd import input_shape, input_size, saved
+from oomguard._internals.autograd import input_shape, input_size, saved, saved_number
 from oomguard._step.signals import RunWhole
 
 _UNCHANGED = {"Neg", "ToCopy", "Clone", "Alias", "View", "Squeeze", "Unsqueeze", "Expand", "ReshapeAlias", "Rsub"}
@@ -44,17 +44,17 @@ def terms_of(node: Node, factor: float = 1.0, divided_by_one: bool = False) -> l
         pairs = zip(children, factors, strict=False)
         return [term for child, f in pairs if child is not None for term in terms_of(child, f, divided_by_one)]
     if kind == "Mul" and len(live) == 1:
-        multiplier = abs(float(saved(node, "other" if children[0] is not None else "self")))
+        multiplier = abs(saved_number(node, "other" if children[0] is not None else "self"))
         return terms_of(live[0], factor * multiplier, divided_by_one) if multiplier else []
     if kind == "Div" and live == children[:1]:
-        divisor = abs(float(saved(node, "other")))
+        divisor = abs(saved_number(node, "other"))
         return terms_of(live[0], factor / divisor if divisor else math.inf, divisor == 1)
     if (kind in _UNCHANGED and input_size(node) == 1) or (kind in ("Mean", "Sum") and not input_shape(node)):
         return terms_of(live[0], factor, divided_by_one)
     if kind == "Sum" or reduction == _SUM:
         return [Term(factor, None, divided_by_one)]
     if kind.startswith("NllLoss") and reduction == _MEAN:
-        return [Term(factor, float(saved(node, "total_weight")))]
+        return [Term(factor, saved_number(node, "total_weight"))]
     if kind == "Mean" or reduction == _MEAN:
         return [Term(factor, input_size(node))]
     raise RunWhole(f"the loss is not a plain mean or sum over samples (it passes through {kind})")

@@ -12,7 +12,7 @@ class RunWhole(BaseException):
 
 
 class ProbeAgain(BaseException):
-    """The loss is not the one that was shown to be safe."""
+    """The loss is not the one that was shown to be safe, or a result could be put together in several ways."""
 
 
 class CollectiveAhead(BaseException):

@@ -19,7 +19,7 @@ from oomguard._step.batch import Batch, even_sizes
 from oomguard._step.models import Models
 from oomguard._step.recompute import recomputed, training_buffers
 from oomguard._step.rollback import Buffers, RandomState
-from oomguard._step.signals import CollectiveAhead, RunWhole
+from oomguard._step.signals import CollectiveAhead, ProbeAgain, RunWhole
 from oomguard._step.structure import communicates, is_time_major, mixes_rows, plain_name
 from oomguard._step.tree import flatten, tensors_of
 from oomguard._step.watcher import Source, Watcher
@@ -102,7 +102,7 @@ class Splitter:
             _average(after, sizes)
         try:
             return merge.merge(pieces, merge.Shares(sizes, sizes), fit.rules)
-        except RunWhole:  # the outputs' shapes depend on the data
+        except (ProbeAgain, RunWhole):  # the outputs' shapes depend on the data
             self.fits[module] = dict.fromkeys(self.fits[module])
             if before is not None:
                 before.restore()
@@ -140,7 +140,7 @@ class Splitter:
             if sum(sizes) <= batch.rows:
                 try:
                     return self._compare(module, members, call, batch, sizes)
-                except (CollectiveAhead, RunWhole):
+                except (CollectiveAhead, ProbeAgain, RunWhole):
                     return None
                 except Exception as error:
                     if classify(error) is not None:

@@ -22,7 +22,7 @@ from oomguard._internals.modules import Call, divert_calls, eagerly, is_compiled
 from oomguard._job import Site
 from oomguard._memory.errors import Oom, classify
 from oomguard._memory.retry import Relieve, RetryOperators, retrying
-from oomguard._optim import protect_updates
+from oomguard._optim import Adapter, protect_updates
 from oomguard._patches import Undo, undo_all
 from oomguard._planner import Planner, Stuck
 from oomguard._records import LadderExhausted
@@ -61,7 +61,7 @@ class Step:
         self.shrink: Callable[[float], Any] | None = None
         self.awaits_attempts = False
         self.may_hold_loop = False
-        self.net = RetryOperators(self.relieve)
+        self.net = RetryOperators(self._relieve_operator)
         self.scale_is_untried = False
         self._net_is_up = self._net_lifted = self._own_backward = False
         self._undos: list[Undo] = []
@@ -73,13 +73,15 @@ class Step:
         self.shape, self.setting = _NO_SHAPE, WHOLE
         self.phase = "forward"
         self.failures = 0
+        self._double_checking = False  # each operator gets a second try, so that only a real shortage ends an attempt
         self.replicas = Replicas()
         self.usage: Usage | None = None
         self.trained = self.differentiated = self.communicated = self.rescued = self.accumulated = False
-        self.updated: list[int] = []  # optimizers' ids
+        self.updated: list[torch.optim.Optimizer] = []
         self.outputs: deque[weakref.ref[torch.Tensor]] = deque(maxlen=256)  # from which graphs can be reached
         self.model_nodes: list[range] = []
         self._running_model: nn.Module | None = None
+        self._first_root = 0
         self._needs_net = self.site.in_place is not None
         self._base: int | None = None
         self._offloadable = self.net.operators = 0
@@ -110,8 +112,9 @@ class Step:
         if self.planner.troubled:
             setting = self.setting if self.accumulated or largest else replace(self.setting, rows=None)
             report.plan = self.planner.plan(site, setting, largest)
-            if site.trains and (report.plan.rungs or not site.tuners.by_size):
-                report.training = Training(report.plan, self.shape.rows, self.accumulated, setting.scale)
+            is_short = report.training is not None and self.shape.rows < report.training.batch
+            if site.trains and not is_short and (report.plan.rungs or not site.tuners.by_size):
+                report.training = Training(report.plan, self.shape.rows, self.accumulated, setting.scale, site.failed or self.job.hint is not None)
 
     # Watching
 
@@ -171,9 +174,11 @@ class Step:
         self.sync_net()
 
     def sync_net(self) -> None:
-        wanted = self._needs_net or self.site.short_tail or self.planner.troubled
-        usable = self._undos and not (self.can_run_again or self._net_lifted or self.job.models.unsupported)
-        wanted = bool(wanted and usable) and not (self.compiled and not self.planner.troubled)
+        if self.can_run_again or self._net_lifted:
+            wanted = self._double_checking and self.phase != "optimizer"
+        else:
+            wanted = self.planner.troubled or (not self.compiled and (self._needs_net or self.site.short_tail))
+        wanted = wanted and bool(self._undos) and not self.job.models.unsupported
         if wanted != self._net_is_up and not in_backward():  # backward's threads have mode stacks of their own
             self._net_is_up = wanted
             insert_mode(self.net, self._mode_depth) if wanted else remove_mode(self.net)
@@ -207,10 +212,10 @@ class Step:
     # The model's calls
 
     def _call_root(self, module: nn.Module, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self.may_hold_loop and self.updated and self.updated.count(self.updated[-1]) > (self.site.visits == 0):
+        if self.may_hold_loop and self.updated and self._starts_another_step(module):
             self.finish()  # one `with guard:` round a loop: each update ends a step
             self._begin()
-            self.site.visits = max(1, self.site.visits)
+        self._first_root = self._first_root or id(module)
         job, known = self.job, self.job.models.roots[module]
         if job.models.unsupported:
             self._announce_unsupported()
@@ -223,6 +228,8 @@ class Step:
             if self.attempt is not None:
                 self.attempt.refuse(reason)
             self.commit()
+        if self.attempt is not None and self.attempt.model_rows is not None:
+            self.attempt.model_rows = Batch((args, kwargs), job.options.batch_dim).rows
         if not self.shape.rows:
             batch = Batch((args, kwargs), job.options.batch_dim)
             self.take_shape(Shape(batch.rows, batch.size))
@@ -236,6 +243,14 @@ class Step:
             return call(*args, **kwargs)
         finally:
             undo_all(undos)
+
+    def _starts_another_step(self, module: nn.Module) -> bool:
+        """A GAN calls its critic again after updating it, so a step ends only when every model has had its update."""
+        if len(self.updated) > len(set(self.updated)):
+            return True
+        stepped = {id(p) for optimizer in self.updated for group in optimizer.param_groups for p in group["params"]}
+        models = [[id(p) for p in known.parameters if p.requires_grad] for known in self.job.models.known.values()]
+        return id(module) == self._first_root and all(not its or not stepped.isdisjoint(its) for its in models)
 
     def _prepare_replica(self, ddp: nn.Module, prepare: Callable[[], Any]) -> Any:
         # DDP builds its buckets again in the second step, and that must not be left half done.
@@ -254,12 +269,15 @@ class Step:
             )
         if not self.can_run_again:
             self.commit(needs_net=torch.is_grad_enabled() or self._needs_net)
-        if self.can_run_again and (not self.site.coupled or (self.attempt and self.attempt.repeats)):
+        once_only = known.communicates or known.captures
+        if self.can_run_again and (once_only or not self.site.coupled or (self.attempt and self.attempt.repeats)):
             return self._call_model(module, call, args, kwargs)  # the attempt answers an OOM
-        self._running_model = module if known.communicates else None
-        try:
-            with nullcontext() if known.communicates else self._without_net():
+        if not once_only:
+            with self._without_net():
                 return self._retry_model(module, call, args, kwargs)
+        self._running_model = module
+        try:
+            return self._call_model(module, call, args, kwargs)
         finally:
             self._running_model = None
 
@@ -270,22 +288,23 @@ class Step:
         buffers = (
             retrying(lambda: Buffers(stateful, self.job.models.constant_buffers), self.relieve) if stateful else None
         )
-        random = RandomState(self.job.models.where)
+        random, evicted = RandomState(self.job.models.where), False
         while True:
             try:
                 return self._call_model(module, call, args, kwargs)
             except Exception as error:
-                if classify(error) is None or self.communicated or self._running_model is not None:
+                if classify(error) is None or self.communicated:
                     raise
                 release(error)
                 random.restore()
                 self.restore_buffers(buffers)
-                if self.failures and self._evict(thoroughly=False):
+                if self.failures and not evicted and (evicted := self._evict(thoroughly=False)):
                     continue
                 situation = self.situation(error, in_graph=any(ref() is not None for ref in self.outputs))
                 self.recover(error, replace(situation, shrink=None) if not self.can_run_again else situation)
                 if self.attempt is not None and self.attempt.setting.scale != self.setting.scale:
                     raise StartAgain from None
+                self.sync_net()
                 self.start_measuring()
 
     def _call_model(self, module: nn.Module, call: Call, args: Any, kwargs: Any) -> Any:
@@ -338,7 +357,7 @@ class Step:
     def _announce_split(self) -> None:
         if not self.site.announced:
             self.site.announced = True
-            reason = self.site.in_place or self.site.coupled or "this batch's loss couldn't be shown to add up"
+            reason = self.site.in_place or self.site.coupled or self.site.doubt
             cost = "one more forward pass" if torch.is_grad_enabled() else "no extra compute"
             text = f"splitting at the model ({cost}), because {reason}"
             self.planner.tell("split", self.site, self.setting, None, text)
@@ -391,8 +410,14 @@ class Step:
             if ranks is not None:
                 self.check_ranks(poll=True)
                 self.planner.apply_wishes(self.site, after_update=False)
+            adapter = Adapter.of(optimizer)
+            chunked, failures = adapter.chunked, self.failures
             result = update(self.job.device, relieve)
-            self.updated.append(id(optimizer))
+            if adapter.chunked and not chunked and self.failures == failures:
+                self.job.report.failures += 1
+                text = "out of memory in optimizer: the update is finished a few parameters at a time (same result)"
+                self.planner.tell("retry", self.site, self.setting, "optimizer", text)
+            self.updated.append(optimizer)
             if ranks is not None and not in_backward():
                 self.planner.apply_wishes(self.site, after_update=True)
             return result
@@ -443,9 +468,11 @@ class Step:
 
     @property
     def trains(self) -> bool:
-        if self.trained or self.updated or self.site.visits:
+        """Whether the step has a backward pass, or on its first visit, whether it is likely to."""
+        if self.trained or self.updated or self.site.trains is not None:
             return self.trained or bool(self.updated) or bool(self.site.trains)
-        return self.site.trains is not False and (self.differentiated or bool(self.site.trains))
+        # A preview beside a step that trains may well leave gradients on.
+        return self.differentiated and not any(other.trains for other in self.job.sites.values())
 
     def situation(self, error: BaseException, **facts: Any) -> Situation:
         splitter = self.job.splitter
@@ -455,8 +482,9 @@ class Step:
             self.setting,
             self.phase,
             classify(error) or Oom(str(error)),
-            self.trains,
+            self.trains or self.differentiated,
             self.failures,
+            must_be_exact=not self.trains,
             before_backward=not self.trained or self.can_run_again,
             unsliceable=splitter.refused > 0 and not splitter.largest and self.setting.rows == 1,
             running=self._running_model,
@@ -479,11 +507,8 @@ class Step:
         """Have the planner change something, or end the run with an account of why it can't."""
         if self.job.models.unsupported:
             raise error
-        device = self.job.device
-        if situation.failures or (device.allocated() or 0) > (self.planner.at_start or 0) + (
-            situation.oom.requested or 0
-        ):
-            gc.collect()
+        self._collect_garbage(situation)
+        situation.repeats = situation.failures > 0 if situation.live else self._double_checking
         torch.clear_autocast_cache()
         self.failures += 1
         try:
@@ -491,13 +516,20 @@ class Step:
         except Stuck as stuck:
             if self.trains or not self._free_training_memory():
                 self.give_up(error, stuck.text)
+        self._double_checking |= not situation.live and self.setting == situation.setting
         self.setting = situation.setting
+
+    def _collect_garbage(self, situation: Situation) -> None:
+        """A full collection takes a tenth of a second, so it is kept for when tensors may be left in cycles."""
+        reading = None if situation.live else self.job.device.reading()
+        left = (self.planner.baseline() or 0) - (self.planner.at_start or 0)
+        gc.collect(2 if (left > reading.capacity / 50 if reading else situation.failures) else 1)
 
     def give_up(self, error: BaseException, text: str | None) -> NoReturn:
         if text is None:
             raise error
         text = f"{text}\n{self._state_left()}"
-        self.planner.tell("exhausted", self.site, self.setting, self.phase, text.partition("\n")[0])
+        self.planner.tell("exhausted", self.site, self.setting, self.phase, "out of memory, with nothing left to try")
         if self.job.ranks is not None:
             text = self.job.ranks.stop_all(f"Rank {self.job.ranks.rank} can't go on, so all ranks stop. {text}")
         raise LadderExhausted(text) from error
@@ -523,6 +555,12 @@ class Step:
         result = retrying(call, self.relieve)
         self.phase = before
         return result
+
+    def _relieve_operator(self, error: BaseException, tries: int) -> None:
+        if not (self.can_run_again or self._net_lifted):
+            self.relieve(error, tries)
+        elif tries:
+            raise error
 
     def relieve(self, error: BaseException, tries: int) -> None:
         """Make room for one operator, or raise."""

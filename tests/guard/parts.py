@@ -1,0 +1,119 @@
+"""Models and comparisons that the guard's tests share."""
+
+import contextlib
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.optim.optimizer import _global_optimizer_pre_hooks
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from oomguard.testing import limit_memory
+
+
+class Block(nn.Module):
+    def __init__(self, width, dropout=0.0):
+        super().__init__()
+        self.norm, self.up, self.down = nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, x):
+        return x + self.dropout(self.down(F.gelu(self.up(self.norm(x)))))
+
+
+class Net(nn.Module):
+    """(batch, time, 8) to (batch, time, 5). Records the rows of each call."""
+
+    def __init__(self, width=16, depth=3, dropout=0.0, seed=0):
+        super().__init__()
+        torch.manual_seed(seed)
+        self.embed, self.head = nn.Linear(8, width), nn.Linear(width, 5)
+        self.blocks = nn.ModuleList(Block(width, dropout) for _ in range(depth))
+        self.rows = []
+
+    def forward(self, x):
+        self.rows.append(len(x))
+        x = self.embed(x)
+        for block in self.blocks:
+            x = block(x)
+        return self.head(x)
+
+
+def batches(count, rows=11, time=6, seed=1):
+    generator = torch.Generator().manual_seed(seed)
+    return [
+        (torch.randn(rows, time, 8, generator=generator), torch.randint(5, (rows, time), generator=generator))
+        for _ in range(count)
+    ]
+
+
+def token_loss(logits, labels, **options):
+    return F.cross_entropy(logits.flatten(0, 1), labels.flatten(), **options)
+
+
+def weights(*models):
+    return torch.cat([value.detach().double().flatten() for model in models for value in model.state_dict().values()])
+
+
+def gradients(*models):
+    return torch.cat([p.grad.double().flatten() for model in models for p in model.parameters() if p.grad is not None])
+
+
+def error(actual, expected):
+    return float((actual - expected).norm() / expected.norm())
+
+
+def unguarded(function):
+    return function
+
+
+def mechanism(guard):
+    """How the last step was sliced."""
+    if guard.plan.micro_batch is None:
+        return "whole"
+    return "split" if any(event.kind == "split" for event in guard.events) else "repeat"
+
+
+def peak_of(run):
+    with limit_memory("8GiB") as memory:
+        run(unguarded)
+    return memory.peak
+
+
+nothing = contextlib.nullcontext
+
+
+class FailAt(TorchDispatchMode):
+    """Counts the operators that allocate while `armed`, and fails those whose numbers are given."""
+
+    def __init__(self, points=()):
+        super().__init__()
+        self.points, self.seen, self.fired, self.armed = set(points), 0, 0, True
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        returns = func._schema.returns
+        if self.armed and any("Tensor" in str(result.type) and result.alias_info is None for result in returns):
+            self.seen += 1
+            if self.seen - 1 in self.points:
+                self.fired += 1
+                raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 MiB.")
+        result = func(*args, **(kwargs or {}))
+        if func.__name__.startswith("_foreach") and func.__name__.split(".")[0].endswith("_"):
+            torch.autograd.graph.increment_version(args[0])  # which a mode otherwise suppresses
+        return result
+
+
+def patched_state(*models):
+    """Everything that the guard patches, for checking that nothing is left."""
+    hooks = torch.nn.modules.module._global_forward_pre_hooks, _global_optimizer_pre_hooks
+    members = [member for model in models for member in model.modules()]
+    return (
+        nn.Module.__call__,
+        torch.autograd._engine_run_backward,
+        torch.amp.GradScaler.step,
+        torch.nn.utils.clip_grad._get_total_norm.__code__,
+        torch._C._len_torch_dispatch_stack(),
+        [len(table) for table in hooks],
+        [sorted(vars(member)) for member in members],
+        [bool(p._backward_hooks or p._post_accumulate_grad_hooks) for model in models for p in model.parameters()],
+    )

@@ -1,0 +1,123 @@
+"""One OOM at every allocating operator of a step in turn, and random schedules of them."""
+
+import gc
+import random
+
+import pytest
+import torch
+from parts import FailAt, Net, batches, error, patched_state, token_loss, unguarded, weights
+from torch import nn
+
+from oomguard import oomguard
+from oomguard.testing import limit_memory
+
+OPTIMIZERS = {
+    "sgd": lambda groups: torch.optim.SGD(groups, lr=0.1, momentum=0.9, weight_decay=0.01),
+    "adamw": lambda groups: torch.optim.AdamW(groups, lr=0.01, eps=1e-4, foreach=True),
+}
+
+
+def train(form, optimizer_name, failing=None, armed=range(10**6), steps=4):
+    """Two parameter groups, and an update on every second batch."""
+    model = Net(width=4, depth=1)
+    head, body = list(model.head.parameters()), [*model.embed.parameters(), *model.blocks.parameters()]
+    optimizer = OPTIMIZERS[optimizer_name]([{"params": head, "lr": 0.03}, {"params": body}])
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.999)
+    guard, total, failing = oomguard(), 0.0, failing or FailAt()
+
+    def update(index):
+        if index % 2:
+            nn.utils.clip_grad_norm_(model.parameters(), 5.0)
+            optimizer.step()
+            scheduler.step()
+            optimizer.zero_grad()
+
+    def step(x, y, index):
+        nonlocal total
+        logits = model(x)
+        loss = token_loss(logits, y)
+        total += loss.item()
+        loss.backward()
+        update(index)
+        return (logits.argmax(-1) == y).sum()
+
+    def with_attempts(x, y, index):
+        nonlocal total
+        for attempt in guard.attempts(x, y):
+            with attempt as (xs, ys):
+                loss = token_loss(model(xs), ys)
+                loss.backward()
+                loss = attempt.merge(loss)
+        total += loss.item()
+        update(index)
+
+    def in_a_block(*batch):
+        with guard:
+            step(*batch)
+
+    run = {"plain": unguarded(step), "decorator": guard(step), "attempts": with_attempts, "with": in_a_block}[form]
+    data = batches(4, rows=5, time=3)
+    with failing:
+        for index in range(steps):
+            failing.armed = index in armed
+            run(*data[index % 4], index)
+    guard.close()
+    return weights(model), total, guard
+
+
+@pytest.mark.parametrize("step", [1, 3], ids=["first update", "later update"])
+@pytest.mark.parametrize(
+    ("form", "optimizer"), [("decorator", "sgd"), ("decorator", "adamw"), ("attempts", "sgd"), ("with", "adamw")]
+)
+def test_an_oom_at_any_operator_changes_nothing(form, optimizer, step, record_property):
+    start = weights(Net(width=4, depth=1))
+    expected, expected_total, _ = train("plain", optimizer)
+    counter = FailAt()
+    train(form, optimizer, counter, [step])
+    record_property("points", counter.seen)
+    assert counter.seen > 30
+    for point in range(counter.seen):
+        failing = FailAt([point])
+        actual, total, guard = train(form, optimizer, failing, [step])
+        assert failing.fired == 1 and guard.plan.exact
+        assert error(actual - start, expected - start) < 1e-5, point
+        assert total == pytest.approx(expected_total, rel=1e-6), point
+
+
+@pytest.mark.parametrize("form", ["decorator", "attempts", "with"])
+@pytest.mark.parametrize("seed", range(6))
+def test_random_schedules_of_ooms(form, seed):
+    start, (expected, expected_total, _) = weights(Net(width=4, depth=1)), train("plain", "sgd", steps=12)
+    failing = FailAt(random.Random(seed).sample(range(0, 900, 3), 8))
+    actual, total, _ = train(form, "sgd", failing, steps=12)
+    assert failing.fired >= 3
+    assert error(actual - start, expected - start) < 1e-5
+    assert total == pytest.approx(expected_total, rel=1e-6)
+
+
+def test_a_long_run_with_random_ooms_stays_bounded():
+    model = nn.Sequential(nn.Linear(8, 5))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
+    before, (x, y) = patched_state(model), batches(1, rows=4, time=1)[0]
+
+    @oomguard
+    def step(x, y):
+        optimizer.zero_grad()
+        token_loss(model(x), y).backward()
+        optimizer.step()
+
+    def census():
+        gc.collect()
+        return memory.peak, len(gc.get_objects())
+
+    failing = FailAt(random.Random(0).sample(range(0, 40_000, 50), 400))
+    with limit_memory("1MiB") as memory, failing:
+        for index in range(2000):
+            step(x, y)
+            if index == 999:
+                peak, objects = census()
+        final_peak, final_objects = census()
+    assert failing.fired > 200
+    assert final_peak <= peak * 1.5 and final_objects < objects + 1000
+    assert len(step.guard.events) <= 200
+    assert patched_state(model) == before
