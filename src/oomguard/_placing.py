@@ -42,8 +42,13 @@ def place(planner: Planner, model: nn.Module, where: torch.device | str | int | 
             f"{plain_name(model)} needs {format_size(size - stream.movable)} on the device, and {format_size(free)} is "
             "free. Only frozen weights are streamed: freeze the model, or add its LoRA, before calling place()."
         )
-    if wanted > (device.host_available() or wanted):
-        raise LadderExhausted(f"Streaming {plain_name(model)} needs {format_size(wanted)} more of host memory.")
+    # Weights that were loaded on the CPU take their host memory already.
+    on_device = sum(tensor.nbytes for tensor in tensors if device.holds(tensor))
+    if min(wanted, on_device) > (room := planner.offload.host_room()):
+        raise LadderExhausted(
+            f"Streaming {plain_name(model)} needs {format_size(wanted)} of host memory, and "
+            f"{format_size(room)} is available."
+        )
     moved = stream.grow(wanted)
     streamed = {id(weight) for unit in stream.units[: stream.count] for weight in unit.weights}
     for member in model.modules():

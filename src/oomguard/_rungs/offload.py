@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import logging
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -12,11 +14,13 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from oomguard._job import Job, instances_of
+from oomguard._memory.errors import classify
 from oomguard._memory.holders import bytes_on
 from oomguard._memory.sizes import format_size
-from oomguard._optim import Adapter
+from oomguard._optim import Adapter, Storage
+from oomguard._report import log
 from oomguard._rungs.rung import USED_UP, Rung, Situation
-from oomguard._rungs.streaming import Stream
+from oomguard._rungs.streaming import Stream, units_of
 from oomguard._step.structure import has_base, plain_name
 from oomguard._tuner import Setting
 
@@ -26,6 +30,7 @@ class _Part:
     what: str
     size: int
     move: Callable[[float], int]  # at least that many bytes; returns how many
+    idle: bool = False
 
 
 class Offload(Rung):
@@ -41,9 +46,13 @@ class Offload(Rung):
             return "the model is in host memory already"
         if self._can_offload_activations(situation) or self._parts(situation):
             return None
-        if self._parts(situation, within_host=False):
-            return f"only {format_size(self.job.device.host_available() or 0)} of host memory is available"
+        if self._wants_activations(situation) or self._parts(situation, within_host=False):
+            return f"only {format_size(self.host_room())} of host memory is available"
         return USED_UP if self.in_force(situation.setting) else "nothing that holds memory can be moved"
+
+    def host_room(self) -> float:
+        available = self.job.device.host_available()
+        return math.inf if available is None else available
 
     def saves(self, situation: Situation) -> int:
         return sum(part.size for part in self._parts(situation))
@@ -56,7 +65,7 @@ class Offload(Rung):
         if situation.live:
             wanted = holders.deficit + max(capacity / 20, 2 * (situation.oom.requested or 0))
         parts = self._parts(situation)
-        idle = [part for part in parts if part.what.startswith("the idle")]
+        idle = [part for part in parts if part.idle]
         for part in idle:
             if wanted > 0 and (size := part.move(wanted)):
                 wanted -= size
@@ -83,7 +92,7 @@ class Offload(Rung):
 
     def stream_of(self, model: nn.Module) -> Stream:
         if model not in self.streams or not self.streams[model].count:
-            self.streams[model] = Stream(self.job, model)
+            Stream(self.job, model, units_of(model), self.streams)
         return self.streams[model]  # type: ignore[no-any-return]
 
     def give_back(self, spare: float) -> int:
@@ -91,23 +100,35 @@ class Offload(Rung):
         streams = sorted(self.streams.items(), key=lambda item: self._is_idle(item[0]))
         busy = [stream.shrink for model, stream in streams if not self._is_idle(model)]
         idle = [stream.shrink for model, stream in streams if self._is_idle(model) and model in self.job.models.known]
-        unused = [stream.shrink for _, stream in streams if spare == math.inf]
         returned = 0
-        for shrink in [*busy, *map(self._state_returner, self.job.adapters()), *idle, *unused]:
+        for shrink in [*busy, *(functools.partial(self._return_state, a) for a in self.job.adapters()), *idle]:
             returned += shrink(spare - returned)
         return returned
 
     def undo(self) -> None:
         self.restore_gradients()
-        self.give_back(math.inf)
+        for model, stream in list(self.streams.items()):
+            try:
+                stream.shrink(math.inf)
+            except Exception as error:
+                if classify(error) is None:
+                    raise
+                stream.settle()
+                stream.grow(2 * max(unit.size for unit in stream.units))  # room to run in
+                log(logging.WARNING, f"{plain_name(model)} doesn't fit on the device, so it is still streamed")
+        for adapter in self.job.adapters():
+            self._return_state(adapter, math.inf)
 
     def park_training_memory(self) -> int:
         """For a validation pass: move the optimizers' state and the gradients out of its way."""
         device = self.job.device
-        moved = sum(part.move(math.inf) for part in self._state_parts() if part.size < (device.host_available() or 0))
+        moved, room = self.move_state(math.inf), self.host_room()
         for parameter in self.job.models.parameters():
             gradient = parameter.grad
-            if gradient is not None and bytes_on(device, [gradient]) == gradient.untyped_storage().nbytes():
+            if gradient is None or gradient.layout != torch.strided or gradient.nbytes > room:
+                continue
+            if bytes_on(device, [gradient]) == gradient.untyped_storage().nbytes():
+                room -= gradient.nbytes
                 gradient.data = device.to_host(gradient)
                 self.parked_gradients.append(gradient)
                 moved += gradient.nbytes
@@ -119,60 +140,67 @@ class Offload(Rung):
             self.parked_gradients.pop()
 
     def move_state(self, wanted: float) -> int:
-        return sum(part.move(wanted) for part in self._state_parts())
+        return sum(part.move(wanted) for part in self._state_parts(self.host_room()))
 
     def _can_offload_activations(self, situation: Situation) -> bool:
+        return self._wants_activations(situation) and self.host_room() > (situation.oom.requested or 0)
+
+    def _wants_activations(self, situation: Situation) -> bool:
         useless = situation.live or situation.holders.deficit or not situation.trains
         return not useless and situation.setting.offloaded < 1
 
     def _parts(self, situation: Situation, within_host: bool = True) -> list[_Part]:
         """What could be moved, cheapest first."""
-        idle, busy = [], []
-        for model in [*self._bystanders(), *self.job.models.all()]:
-            stream = self.stream_of(model)
-            if model is situation.running or not stream.movable or self._may_be_written(model):
-                continue
-            if self._is_idle(model):
-                idle.append(_Part(f"the idle {plain_name(model)}", stream.movable, stream.grow))
-            elif not situation.in_graph:
-                busy.append(_Part(f"{plain_name(model)}'s frozen weights", stream.movable, stream.grow))
-        parts, room = [], (self.job.device.host_available() or math.inf) if within_host else math.inf
-        for part in [*idle, *self._state_parts(), *busy]:
-            if part.size <= room:
-                parts.append(part)
-                room -= part.size
+        room = self.host_room() if within_host else math.inf
+        models = [model for model in [*self._bystanders(), *self.job.models.all()] if model is not situation.running]
+        idle = [model for model in models if self._is_idle(model) and not self._may_be_written(model)]
+        busy = [model for model in models if not self._is_idle(model) and not situation.in_graph]
+        parts = self._weight_parts(idle, room)
+        parts += self._state_parts(room - sum(part.size for part in parts))
+        return parts + self._weight_parts(busy, room - sum(part.size for part in parts))
+
+    def _weight_parts(self, models: list[nn.Module], room: float) -> list[_Part]:
+        parts = []
+        for model in models:
+            stream, idle, name = self.stream_of(model), self._is_idle(model), plain_name(model)
+            if size := stream.movable_within(room):
+                what = f"the idle {name}" if idle else f"{name}'s frozen weights"
+                parts.append(_Part(what, size, functools.partial(stream.grow, most=size), idle))
+                room -= size
         return parts
 
-    def _state_parts(self) -> list[_Part]:
+    def _state_parts(self, room: float) -> list[_Part]:
         device, parts = self.job.device, []
         for adapter in self.job.adapters(search=True):
-            everything = replace(adapter.storage, host_bytes=1 << 60)
-            size = sum(adapter.state_bytes(device)) - sum(adapter.state_bytes(device, everything))
-            if size > 0 and not adapter.problem(everything, device):
-                parts.append(_Part("optimizer state", size, self._state_mover(adapter, size)))
+            problem = adapter.problem(replace(adapter.storage, host_bytes=1), device)
+            if problem and not problem.endswith("is available"):  # host memory is counted here, for all parts together
+                continue
+            resident = self._state_size(adapter, adapter.storage)
+            # State moves in whole tensors, so asking for all the room that there is may take more.
+            for wanted in (math.inf,) if room == math.inf else (math.inf, 0.9 * room, 0.5 * room):
+                size = resident - self._state_size(adapter, self._with_more_on_host(adapter, wanted))
+                if 0 < size <= room:
+                    parts.append(_Part("optimizer state", size, functools.partial(self._move_state, adapter, size)))
+                    room -= size
+                    break
         return parts
 
-    def _state_mover(self, adapter: Adapter, movable: int) -> Callable[[float], int]:
-        def move(wanted: float) -> int:
-            device, storage = self.job.device, adapter.storage
-            before = sum(adapter.state_bytes(device))
-            on_host = sum(adapter.state_bytes(device, replace(storage, host_bytes=0))) - before
-            adapter.store(replace(storage, host_bytes=on_host + math.ceil(min(wanted, movable))), device)
-            return before - sum(adapter.state_bytes(device))
+    def _with_more_on_host(self, adapter: Adapter, more: float) -> Storage:
+        everything = self._state_size(adapter, replace(adapter.storage, host_bytes=0))
+        on_host = everything - self._state_size(adapter, adapter.storage)
+        return replace(adapter.storage, host_bytes=math.ceil(max(0, min(everything, on_host + more))))
 
-        return move
+    def _move_state(self, adapter: Adapter, movable: int, wanted: float) -> int:
+        before = self._state_size(adapter, adapter.storage)
+        adapter.store(self._with_more_on_host(adapter, min(wanted, movable)), self.job.device)
+        return before - self._state_size(adapter, adapter.storage)
 
-    def _state_returner(self, adapter: Adapter) -> Callable[[float], int]:
-        def give_back(spare: float) -> int:
-            device, storage = self.job.device, adapter.storage
-            if not storage.host_bytes:
-                return 0
-            before = sum(adapter.state_bytes(device))
-            on_host = sum(adapter.state_bytes(device, replace(storage, host_bytes=0))) - before
-            adapter.store(replace(storage, host_bytes=math.ceil(max(0, on_host - spare))), device)
-            return sum(adapter.state_bytes(device)) - before
+    def _state_size(self, adapter: Adapter, storage: Storage) -> int:
+        """Between updates. During one, the state in use is on the device as well, and no change can move it."""
+        return sum(adapter.state_bytes(self.job.device, storage))
 
-        return give_back
+    def _return_state(self, adapter: Adapter, spare: float) -> int:
+        return -self._move_state(adapter, 0, -spare) if adapter.storage.host_bytes else 0
 
     def _is_idle(self, model: nn.Module) -> bool:
         known = self.job.models.known.get(model)

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import functools
+import itertools
+import math
+import operator
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -21,17 +25,21 @@ from oomguard._step.recompute import recomputed, training_buffers
 from oomguard._step.structure import blocks_of, checkpointed_modules
 from oomguard._step.tree import tensors_of
 
+Slot = tuple[dict[str, Any], str]  # a module's table of parameters, and a name in it
+
 _LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+_ATTRIBUTE = "_oomguard_stream"  # on a model while it is streamed, so that a deep copy of it is streamed too
 
 
 class Unit:
     """The frozen weights that one module's forward uses and nothing else does."""
 
-    def __init__(self, module: nn.Module, slots: list[tuple[dict[str, Any], str]], recomputed_outside: bool) -> None:
+    def __init__(self, module: nn.Module, slots: list[Slot], recomputed_outside: bool) -> None:
         self.module, self.slots, self.recomputed_outside = weakref.ref(module), slots, recomputed_outside
         self.size: int = sum(table[name].nbytes for table, name in slots)
         self.arriving: Callable[[], list[torch.Tensor]] | None = None
-        self.undo: Undo | None = None
+        self.undos: list[Undo] = []
+        self.running = False
 
     @property
     def weights(self) -> list[torch.Tensor]:
@@ -56,7 +64,7 @@ def units_of(model: nn.Module) -> list[Unit]:
             for name, p in own_parameters(member).items()
             if _is_plain_frozen(p) and p is not first and uses[id(p)] == 1 and not isinstance(member, nn.RNNBase)
         ]
-        if slots and not has_pre_hooks(module):
+        if slots and module is not model and not has_pre_hooks(module):
             units.append(Unit(module, slots, id(module) in theirs and not vars(module).get("gradient_checkpointing")))
     return units
 
@@ -68,12 +76,40 @@ def _is_plain_frozen(parameter: Any) -> bool:
     return not any(hasattr(parameter, name) for name in ("device_mesh", "quant_state", "SCB", "__tensor_flatten__"))
 
 
+@contextmanager
+def _standing_in(slots: list[Slot], copies: list[torch.Tensor]) -> Iterator[None]:
+    weights = [table[name] for table, name in slots]
+    try:
+        for (table, name), stand_in in zip(slots, copies, strict=True):
+            table[name] = stand_in
+        yield
+    finally:
+        for (table, name), weight in zip(slots, weights, strict=True):
+            table[name] = weight
+
+
 class Stream:
     """One model's units, of which the first `count` are on the host."""
 
-    def __init__(self, job: Job, model: nn.Module) -> None:
-        self.job, self.units, self.count = job, units_of(model), 0
+    def __init__(self, job: Job, model: nn.Module, units: list[Unit], streams: Any) -> None:
+        """The stream enters itself in `streams`, under its model."""
+        self.job, self.model, self.units, self.count = job, weakref.ref(model), units, 0
         self.streamed: set[int] = set()  # ids of modules
+        self._streams, streams[model] = streams, self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Stream:
+        """Called last while the model is copied. The copy's weights are in host memory just as these are."""
+        units = [
+            Unit(copy.deepcopy(module, memo), copy.deepcopy(unit.slots, memo), unit.recomputed_outside)
+            for unit in self.units[: self.count]
+            if (module := unit.module()) is not None
+        ]
+        twin = Stream(self.job, memo[id(self.model())], units, self._streams)
+        twin.grow(math.inf)
+        return twin
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, ((None,), 0)  # a pickled model loads without oomguard
 
     @property
     def on_host(self) -> int:
@@ -83,16 +119,26 @@ class Stream:
     def movable(self) -> int:
         return sum(unit.size for unit in self.units[self.count :])
 
-    def grow(self, wanted: float) -> int:
+    def movable_within(self, room: float) -> int:
+        totals = itertools.accumulate(unit.size for unit in self.units[self.count :])
+        return max((total for total in totals if total <= room), default=0)
+
+    def grow(self, wanted: float, most: float = math.inf) -> int:
         """Move at least `wanted` more bytes to the host if there are that many, and return how many moved."""
         before = self.on_host
         while self.count < len(self.units) and self.on_host - before < wanted:
             unit, module = self.units[self.count], self.units[self.count].module()
+            if self.on_host - before + unit.size > most:
+                break
             self._evict(unit)
             if module is not None:
-                unit.undo = divert_forward(module, functools.partial(self._forward, self.count), outermost=True)
+                unit.undos = [divert_forward(module, functools.partial(self._forward, self.count), outermost=True)]
+                layers = [member for member in module.modules() if member is not module and own_parameters(member)]
+                unit.undos += [divert_forward(layer, functools.partial(self._forward_layer, unit)) for layer in layers]
                 self.streamed.add(id(module))
             self.count += 1
+        if self.count:
+            vars(self.model())[_ATTRIBUTE] = self
         return self.on_host - before
 
     def shrink(self, spare: float) -> int:
@@ -102,28 +148,33 @@ class Stream:
             unit = self.units[self.count - 1]
             for weight in unit.weights:
                 weight.data = weight.data if device.holds(weight) else device.to_device(weight)
-            if unit.undo is not None:
-                unit.undo()
+            undo_all(unit.undos)
             self.streamed.discard(id(unit.module()))
-            unit.arriving, unit.undo = None, None
+            unit.arriving = None
             self.count -= 1
+        if not self.count and (model := self.model()) is not None:
+            vars(model).pop(_ATTRIBUTE, None)
         return before - self.on_host
 
     def settle(self) -> None:
         """Between steps. A pipeline's `.to(device)` may have brought weights back."""
         for unit in self.units[: self.count]:
             unit.arriving = None
-            if self.job.device.holds(unit.slots[0][0][unit.slots[0][1]]):
+            if any(map(self.job.device.holds, unit.weights[:1])):
                 self._evict(unit)
 
     def _evict(self, unit: Unit) -> None:
         device = self.job.device
         for weight in unit.weights:
             # One that `place` has left in ordinary memory is already on the host.
-            if device.has_host and device.holds(weight):
+            if device.has_host and device.holds(weight) and not weight.requires_grad:
                 weight.data = device.to_host(weight)
 
     def _forward(self, index: int, module: nn.Module, call: Call, args: Any, kwargs: Any) -> Any:
+        if self._has_left_the_device():
+            return call(*args, **kwargs)
+        self._keep_unfrozen(self.units[index])
+
         def fetched(*these_args: Any, **these_kwargs: Any) -> Any:
             with self._on_device(index, module):
                 return call(*these_args, **these_kwargs)
@@ -136,6 +187,30 @@ class Stream:
         stateful = [member for member in module.modules() if own_buffers(member)]
         return recomputed(fetched, args, kwargs, training_buffers(stateful, self.job.models.constant_buffers))
 
+    def _forward_layer(self, unit: Unit, layer: nn.Module, call: Call, args: Any, kwargs: Any) -> Any:
+        """A model may also call a layer from outside its block, as DiT does with the first block's embedding."""
+        if unit.running or self._has_left_the_device():
+            return call(*args, **kwargs)
+        self._keep_unfrozen(unit)
+        device, tables = self.job.device, {id(own_parameters(member)) for member in layer.modules()}
+        slots = [(table, name) for table, name in unit.slots if id(table) in tables and not device.holds(table[name])]
+        with _standing_in(slots, [device.to_device(table[name]) for table, name in slots]):
+            return call(*args, **kwargs)
+
+    def _has_left_the_device(self) -> bool:
+        """After `model.cpu()`, which Lightning calls when it has finished."""
+        model = self.model()
+        return model is not None and next(model.parameters()).device != self.job.device.where
+
+    def _keep_unfrozen(self, unit: Unit) -> None:
+        """A weight that the user has unfrozen would get no gradient through a copy."""
+        device = self.job.device
+        for weight in unit.weights:
+            if weight.requires_grad and not device.holds(weight):
+                weight.data = device.to_device(weight)
+        if any(weight.requires_grad for weight in unit.weights):
+            unit.slots, unit.arriving = [slot for slot in unit.slots if not slot[0][slot[1]].requires_grad], None
+
     @contextmanager
     def _on_device(self, index: int, module: nn.Module) -> Iterator[None]:
         unit, device = self.units[index], self.job.device
@@ -147,13 +222,11 @@ class Stream:
         self._prefetch(index - 1 if in_backward() else index + 1)
         # transformers checkpoints inside `forward`, where its second run would find the weights gone.
         undos = [shadow(module, "gradient_checkpointing", False)] if vars(module).get("gradient_checkpointing") else []
+        undos.append(shadow(unit, "running", True))
         try:
-            for (table, name), copy in zip(unit.slots, copies, strict=True):
-                table[name] = copy
-            yield
+            with _standing_in(unit.slots, copies):
+                yield
         finally:
-            for (table, name), weight in zip(unit.slots, weights, strict=True):
-                table[name] = weight
             undo_all(undos)
 
     def _prefetch(self, index: int) -> None:

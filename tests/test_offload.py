@@ -1,0 +1,383 @@
+"""Each part of `offload`, `guard.place`, and what the guard says about memory."""
+
+import copy
+import io
+import re
+
+import diffusers
+import peft
+import pytest
+import torch
+import transformers
+from torch import nn
+
+from oomguard import LadderExhausted, oomguard
+from oomguard._memory.simulator import Simulator
+from oomguard._memory.sizes import parse_size
+
+ENDLESS = 1 << 40
+
+
+class Card(Simulator):
+    def __init__(self, limit=ENDLESS, host=ENDLESS):
+        super().__init__(int(limit))
+        self.host = host
+
+    def host_available(self):
+        return self.host
+
+
+def stack(width=32, depth=4):
+    return nn.Sequential(
+        *(nn.Sequential(nn.Linear(width, 2 * width), nn.Tanh(), nn.Linear(2 * width, width)) for _ in range(depth))
+    )
+
+
+def size_of(model):
+    return sum(parameter.nbytes for parameter in model.parameters())
+
+
+def on_host(card, model):
+    return sum(parameter.nbytes for parameter in model.parameters() if not card.holds(parameter))
+
+
+class Job:
+    """`forward(job, x)` on one fixed sample, trained with momentum."""
+
+    def __init__(self, model, x, forward=None, optimizer=torch.optim.SGD, **others):
+        vars(self).update(others, model=model, x=x, forward=forward or (lambda job, x: job.model(x)))
+        self.trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self.optimizer = optimizer(self.trained, lr=0.01, momentum=0.9)
+        self.start = self.moved(0)
+
+    def step(self, x):
+        (self.forward(self, x) - 1).square().mean().backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+    def moved(self, start=None):
+        return torch.cat([parameter.detach().flatten() for parameter in self.trained]) - (
+            self.start if start is None else start
+        )
+
+
+def made(build):
+    torch.manual_seed(0)
+    return build()
+
+
+def run(job, card, guard=None, steps=3):
+    step = guard(job.step) if guard else job.step
+    with card.running():
+        for _ in range(steps):
+            step(job.x)
+    assert not card.mixed
+    return job
+
+
+def fit(build, share, steps=3, **options):
+    """Train under a share of the unguarded peak, and check the result against the unguarded run's."""
+    free = Card()
+    expected = run(made(build), free, steps=steps).moved()
+    card, guard = Card(share * free.high_water), oomguard(**{"ladder": ["offload"], **options})
+    job = run(made(build), card, guard, steps)
+    assert (job.moved() - expected).norm() <= 1e-5 * expected.norm() and expected.norm() > 0
+    assert "offload" in guard.plan.rungs and guard.plan.exact
+    return job, card, guard
+
+
+def said(guard):
+    return "\n".join(event.message for event in guard.events)
+
+
+def state_on_host(card, job):
+    return [not card.holds(t) for state in job.optimizer.state.values() for t in state.values() if t.numel() > 256]
+
+
+def with_encoder():
+    encoder = stack(depth=16).requires_grad_(False)
+    return Job(stack(depth=2), torch.randn(1, 4, 32), lambda job, x: job.model(job.encoder(x)), encoder=encoder)
+
+
+def long_sample():
+    return Job(stack(depth=8), torch.randn(1, 512, 32))
+
+
+def large_state():
+    return Job(stack(depth=8), torch.randn(1, 2, 32), optimizer=torch.optim.RMSprop)
+
+
+def frozen_trunk():
+    model = stack(depth=16).requires_grad_(False)
+    model[0].requires_grad_(True)
+    model = nn.Sequential(*(nn.Sequential(block) for block in model))
+    return Job(model, torch.randn(1, 4, 32))
+
+
+def llama_lora(checkpointing=False):
+    sizes = {"hidden_size": 32, "intermediate_size": 256, "num_hidden_layers": 6, "num_attention_heads": 2}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=20, **sizes))
+    if checkpointing:
+        getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
+    model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["v_proj"])).train()
+    return Job(model, torch.randint(20, (1, 4)), lambda job, x: job.model(input_ids=x).logits)
+
+
+def dit_lora(checkpointing=False):
+    sizes = {"num_attention_heads": 2, "attention_head_dim": 16, "num_layers": 6, "num_embeds_ada_norm": 4}
+    model = diffusers.DiTTransformer2DModel(sample_size=4, **sizes).requires_grad_(False)
+    peft.inject_adapter_in_model(peft.LoraConfig(r=2, target_modules=["to_v"]), model)
+    if checkpointing:
+        model.enable_gradient_checkpointing()
+    return Job(model, torch.randn(1, 4, 4, 4), lambda job, x: job.model(x, *torch.ones(2, 1).long()).sample)
+
+
+# The four parts
+
+
+def test_an_idle_model_goes_first_and_only_as_far_as_needed():
+    job, card, _ = fit(with_encoder, 0.8)
+    assert 0 < on_host(card, job.encoder) < size_of(job.encoder) / 2
+    assert not any(state_on_host(card, job))
+
+
+def test_a_model_that_the_step_never_calls_goes_too():
+    run(made(large_state), free := Card())
+    job, guard = made(large_state), oomguard(ladder=["offload"])
+    with (card := Card()).running():
+        encoder = llama_lora().model.requires_grad_(False)
+        card.limit = free.high_water + size_of(encoder) // 2
+        guard(job.step)(job.x)
+        assert on_host(card, encoder) and not any(state_on_host(card, job))
+        assert encoder(input_ids=torch.ones(1, 2).long()).logits.isfinite().all() and not card.mixed
+
+
+def test_saved_activations_go_before_state_and_only_some_stay_there():
+    job, card, guard = fit(long_sample, 0.7, steps=4)
+    assert not any(state_on_host(card, job))
+    assert 0 < int(re.findall(r"(\d+)% of saved activations", said(guard))[-1]) < 70
+
+
+def test_part_of_the_state_of_any_optimizer():
+    job, card, _ = fit(large_state, 0.8)
+    assert 0 < sum(state_on_host(card, job)) < 0.7 * len(state_on_host(card, job))
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("build", [llama_lora, dit_lora])
+def test_frozen_weights_are_streamed_under_a_lora(build, checkpointing):
+    job, card, _ = fit(lambda: build(checkpointing), 0.5, ladder="exact")
+    assert size_of(job.model) > card.limit and on_host(card, job.model) < size_of(job.model)
+
+
+@pytest.mark.parametrize("build", [with_encoder, long_sample, large_state, frozen_trunk])
+def test_everything_comes_back_when_there_is_room(build):
+    job, card, guard = fit(build, 0.6)
+    card.limit *= 3
+    run(job, card, guard, steps=6)
+    assert guard.plan.rungs == () and not on_host(card, job.model) and not any(state_on_host(card, job))
+
+
+# Life around a streamed model
+
+
+def test_saving_copying_validating_and_closing():
+    job, card, guard = fit(llama_lora, 0.5)
+    plain, saved, pickled = made(llama_lora), io.BytesIO(), io.BytesIO()
+    torch.save([job.model.state_dict(), job.optimizer.state_dict()], saved)
+    torch.save(job.model.base_model.model.model, pickled)
+    torch.save(job.model, pickled)
+    assert b"oomguard." not in pickled.getvalue()
+    for target, state in zip([plain.model, plain.optimizer], torch.load(io.BytesIO(saved.getvalue())), strict=True):
+        target.load_state_dict(state)
+    expected = plain.forward(plain, plain.x)
+
+    with card.running(), torch.inference_mode():
+        assert torch.equal(job.forward(job, job.x), expected)
+    card.limit *= 2
+    with card.running(), torch.no_grad():
+        twin = copy.deepcopy(job.model)
+        job.trained[-1].add_(1)
+        assert torch.equal(twin(input_ids=job.x).logits, expected) and not card.mixed
+
+    card.limit = ENDLESS
+    with card.running():
+        guard.close()
+    for model in (job.model, twin):
+        assert not on_host(card, model)
+    assert [vars(m).keys() for m in job.model.modules()] == [vars(m).keys() for m in plain.model.modules()]
+
+
+def test_closing_leaves_a_model_that_does_not_fit_streamed(caplog):
+    job, card, guard = fit(frozen_trunk, 0.5)
+    with card.running(), torch.no_grad():
+        expected = job.model(job.x)
+        guard.close()
+        assert torch.equal(job.model(job.x), expected) and not card.mixed
+    assert "still streamed" in caplog.text
+
+
+def test_a_streamed_weight_that_is_unfrozen_gets_its_gradient():
+    job, card, _ = fit(frozen_trunk, 0.5)
+    weight = next(parameter for parameter in job.model.parameters() if not card.holds(parameter)).requires_grad_()
+    card.limit *= 2
+    with card.running():
+        job.model(job.x).sum().backward()
+    assert weight.grad.any() and not card.mixed
+
+
+def test_a_moving_average_twin_is_left_alone():
+    def forward(job, x):
+        with torch.no_grad():
+            for average, parameter in zip(job.twin.parameters(), job.model.parameters(), strict=True):
+                average.lerp_(parameter, 0.0)
+            target = job.twin(x)
+        return job.model(x) - target
+
+    def build():
+        return Job(stack(), torch.randn(1, 2, 32), forward, twin=stack().requires_grad_(False))
+
+    job, card, _ = fit(build, 0.9)
+    assert not on_host(card, job.twin) and any(state_on_host(card, job))
+
+
+@pytest.mark.parametrize("build", [with_encoder, long_sample, large_state, frozen_trunk])
+def test_too_little_host_memory_is_the_stated_reason(build):
+    run(made(build), free := Card())
+    with pytest.raises(LadderExhausted, match="only 0 bytes of host memory is available"):
+        run(made(build), Card(0.6 * free.high_water, host=0), oomguard(ladder=["offload"]))
+
+
+def test_a_host_too_small_for_a_whole_model_takes_part_of_it():
+    job, guard = made(frozen_trunk), oomguard(ladder=["offload"])
+    size = size_of(job.model)
+    run(job, card := Card(0.95 * size, host=0.5 * size), guard, steps=1)
+    assert 0 < on_host(card, job.model) <= 0.5 * size
+
+
+# place
+
+
+def test_place_streams_what_does_not_fit_so_that_no_step_fails():
+    expected, job, guard = run(made(llama_lora), Card()).moved(), made(llama_lora), oomguard()
+    with (card := Card(size_of(job.model) / 2)).running():
+        assert guard.place(job.model) is job.model
+    assert guard.plan.rungs == ("offload",)
+    assert torch.allclose(run(job, card, guard).moved(), expected, atol=1e-9)
+    assert "out of memory" not in said(guard)
+
+
+def test_place_only_moves_a_model_that_fits_and_explains_one_that_cannot():
+    model, guard = stack(), oomguard()
+    with (card := Card()).running():
+        guard.place(model)
+    assert not on_host(card, model) and not guard.events
+    with Card(size_of(model) / 2).running(), pytest.raises(LadderExhausted, match="freeze the model, or add its LoRA"):
+        guard.place(model)
+    with pytest.raises(TypeError, match="one by one"):
+        guard.place([model])
+
+
+# Validation, leaks and the cap against spilling
+
+
+def test_a_validation_pass_frees_the_memory_that_only_training_needs():
+    images, free = torch.randn(1, 700, 32), Card()
+    plain = run(made(large_state), free, steps=2)
+    with torch.no_grad():
+        expected = plain.model(images)
+    job, guard, card = made(large_state), oomguard(), Card(1.4 * free.high_water)
+    run(job, card, guard, steps=2)
+    with card.running(), torch.no_grad():
+        with pytest.raises(torch.OutOfMemoryError):
+            job.model(images)
+        with guard:
+            assert torch.equal(job.model(images), expected)
+    assert all(state_on_host(card, job))
+    del images
+    assert torch.equal(run(job, card, guard).moved(), run(plain, free).moved())
+    assert not any(state_on_host(card, job))
+
+
+def adam_step(model, kept=None):
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    def step(x):
+        output = model(x)
+        output.square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if kept is not None:
+            kept.append(output.detach())
+
+    return step
+
+
+def test_a_leak_is_reported_and_gets_no_inexact_rung():
+    step = oomguard(ladder=["8bit", "resolution"])(adam_step(stack(64, 1), kept=[]))
+    with Card(parse_size("500KiB")).running(), pytest.raises(LadderExhausted, match="Fix the leak") as caught:
+        for _ in range(100):
+            step(torch.randn(1, 48, 64))
+    assert "grows by 12.00 KiB every step" in next(e.message for e in step.guard.events if e.kind == "leak")
+    assert "8bit: skipped: it would only put off a leak" in str(caught.value)
+    assert all(event.plan.exact for event in step.guard.events)
+
+
+class Spilling(Card):
+    """A driver that would spill to system RAM past `size` bytes, and not raise."""
+
+    def __init__(self, size):
+        super().__init__()
+        self.size = size
+
+    def stop_spilling(self):
+        self.limit = self.size
+        return lambda: setattr(self, "limit", ENDLESS)
+
+
+@pytest.mark.parametrize(("ladder", "lifted"), [(["8bit", "offload"], False), (["8bit"], True)])
+def test_only_exact_rungs_answer_the_cap_against_spilling(ladder, lifted):
+    torch.manual_seed(0)
+    model, x = stack(64), torch.randn(1, 2, 64)
+    plain = copy.deepcopy(model)
+    step, plain_step = oomguard(ladder=ladder)(adam_step(model)), adam_step(plain)
+    with (card := Spilling(int(3.5 * size_of(model)))).running():
+        step(x), step(x)
+    plain_step(x), plain_step(x)
+    assert all(map(torch.equal, model.parameters(), plain.parameters()))
+    assert (card.limit == ENDLESS) == ("may spill to system RAM again" in step.guard.summary()) == lifted
+    with card.running():
+        card.limit += ENDLESS * (not lifted)
+        step.guard.close()
+    assert card.limit == ENDLESS
+
+
+# When nothing fits
+
+
+def needed(error):
+    return parse_size(re.search(r"needs at least ([\d.]+ \w+)", str(error))[1])
+
+
+def test_the_last_error_fits_one_screen_adds_up_and_chains_the_oom():
+    model = stack(64)
+    size, step = size_of(model), oomguard(ladder=["accumulate", "checkpoint"])(adam_step(model))
+    with Card(1.5 * size).running(), pytest.raises(LadderExhausted) as caught:
+        step(torch.randn(1, 2, 64))
+    text = str(caught.value)
+    assert len(text.splitlines()) <= 24 and max(map(len, text.splitlines())) <= 120
+    assert type(caught.value.__cause__) is torch.OutOfMemoryError
+    rows = {name: parse_size(amount) for amount, name in re.findall(r"^ +([\d.]+ \w+)  (.*)$", text, re.MULTILINE)}
+    assert rows["trainable weights"] == rows["gradients"] == size
+    assert rows["optimizer state, yet to be allocated"] == 2 * size
+    assert needed(text) == pytest.approx(4 * size, rel=0.02) == sum(rows.values())
+    assert "FSDP over 3 or more" in text and "A LoRA" in text and "offload: not on the ladder" in text
+    assert all(parameter.grad is None for parameter in model.parameters())
+
+
+@pytest.mark.parametrize("share", [0.3, 0.9])
+def test_the_least_that_it_names_is_never_more_than_the_job_takes(share):
+    run(made(long_sample), free := Card())
+    with pytest.raises(LadderExhausted, match="Shorter sequences") as caught:
+        run(made(long_sample), Card(share * free.high_water), oomguard(ladder=["accumulate"]))
+    assert share * free.high_water < needed(caught.value) <= 1.01 * free.high_water
