@@ -70,6 +70,8 @@ class _Guessing(OperatorMode):
         self.zeros: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()  # the exceptions
 
     def run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if operator is torch.ops.prim.device.default:  # two calls in three, and slow by the usual way
+            return args[0].fake_device
         name, inputs = operator_name(operator), tensors_in(args)
         if any(isinstance(tensor, nn.Parameter) and not isinstance(tensor, FakeTensor) for tensor in inputs):
             raise ValueError("The step uses real weights. Make the model and its optimizer inside build().")
