@@ -375,7 +375,8 @@ class Planner:
             if name not in self.job.options.ladder:
                 outcomes[name] = "not on the ladder that was given"
             elif rung.in_force(situation.setting):
-                outcomes[name] = "tried, and not enough"
+                limit = rung.obstacle(situation) if rung is self.offload else None
+                outcomes[name] = "tried, and not enough" + ("" if limit in (None, USED_UP) else f": {limit}")
             else:
                 outcomes[name] = f"skipped: {self.report.skipped.get(name, _TOO_LATE if situation.live else USED_UP)}"
         return explain(situation, self.job.steps, self.job.device.peak(), outcomes, leak)
