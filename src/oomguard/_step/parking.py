@@ -39,7 +39,8 @@ class Parking:
 
     def __init__(self, device: Device, weights: Iterable[torch.Tensor], budget: float, overlap: bool = False) -> None:
         self.device, self.overlap = device, overlap
-        self.budget = min(budget, device.host_available() or budget)
+        available = device.host_available()
+        self.budget = budget if available is None else min(budget, available)
         self.weights = {storage_id(weight) for weight in weights}
         self.parked: weakref.WeakValueDictionary[Any, Parked] = weakref.WeakValueDictionary()
         self.latest: Callable[[], Parked | None] = lambda: None
