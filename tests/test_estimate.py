@@ -1,6 +1,7 @@
 """`estimate` against the same steps on real tensors."""
 
 import dataclasses
+import gc
 import logging
 import random
 
@@ -14,6 +15,14 @@ from torch import nn
 
 from oomguard import estimate, oomguard
 from oomguard.testing import limit_memory
+
+
+@pytest.fixture(scope="module", autouse=True)
+def frozen_libraries():
+    """Every OOM makes the guard pass over all objects, most of which are the libraries' own."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 def training(model, loss_of):
@@ -52,10 +61,10 @@ def resnet():
     return step, (torch.randn(4, 3, 64, 64), torch.randint(2, (4,)))
 
 
-def mlp():
+def mlp(rows=8):
     model = nn.Sequential(*(nn.Sequential(nn.Linear(64, 128), nn.GELU(), nn.Linear(128, 64)) for _ in range(2)))
     step = training(model, lambda x, y: (model(x) - y).square().mean())
-    return step, (torch.randn(8, 32, 64), torch.randn(8, 32, 64))
+    return step, (torch.randn(rows, 32, 64), torch.randn(rows, 32, 64))
 
 
 def run_for_real(build, limit="1GiB", wrap=lambda step: step, steps=2):
@@ -73,7 +82,7 @@ def test_the_peak_is_that_of_real_tensors(build):
 
 
 def test_each_rung_lowers_the_peak_and_the_least_is_enough():
-    result = estimate(mlp)
+    result = estimate(lambda: mlp(rows=3))
     assert list(result.peaks) == ["accumulate", "checkpoint", "8bit", "paged", "offload"]
     assert result.peak > result.peaks["accumulate"] > result.peaks["8bit"] > result.peaks["paged"] >= result.least
     assert "+ accumulate" in str(result) and result.plan is None
@@ -148,6 +157,23 @@ def test_gpu_code_that_looks_at_values_and_has_its_own_window():
         return step, torch.randn(2, 256, device="cuda:0")
 
     assert estimate(build, ladder=()).peak > 4 * 4 * 256 * 256  # weights, gradients and both moments
+
+
+def test_a_step_with_its_own_attempts_loop():
+    def build():
+        model, guard = nn.Linear(64, 64), oomguard()
+        optimizer = torch.optim.SGD(model.parameters())
+
+        def step(x):
+            for attempt in guard.attempts(x):
+                with attempt as micro:
+                    model(micro).tanh().square().mean().backward()
+            optimizer.step()
+
+        return step, torch.randn(16, 32, 64)
+
+    result = estimate(build, memory="400KiB", ladder=["accumulate"])
+    assert result.peaks["accumulate"] < result.peak / 2 and result.plan.rungs == ("accumulate",)
 
 
 def test_bad_input_names_the_fix():

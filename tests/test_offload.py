@@ -1,6 +1,7 @@
 """Each part of `offload`, `guard.place`, and what the guard says about memory."""
 
 import copy
+import gc
 import io
 import re
 
@@ -18,6 +19,14 @@ from oomguard._memory.sizes import parse_size
 ENDLESS = 1 << 40
 
 
+@pytest.fixture(scope="module", autouse=True)
+def frozen_libraries():
+    """Every OOM makes the guard pass over all objects, most of which are the libraries' own."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
 class Card(Simulator):
     def __init__(self, limit=ENDLESS, host=ENDLESS):
         super().__init__(int(limit))
@@ -25,6 +34,10 @@ class Card(Simulator):
 
     def host_available(self):
         return self.host
+
+    def to_host(self, tensor):
+        self.host = max(0, self.host - tensor.nbytes)
+        return super().to_host(tensor)
 
 
 def stack(width=32, depth=4):
@@ -152,6 +165,16 @@ def test_a_model_that_the_step_never_calls_goes_too():
         assert encoder(input_ids=torch.ones(1, 2).long()).logits.isfinite().all() and not card.mixed
 
 
+def test_an_oom_before_the_first_call_of_the_model_still_finds_it():
+    guard = oomguard()
+    with (card := Card()).running():
+        job = made(frozen_trunk)
+        job.forward = lambda job, x: job.model(x + torch.randn_like(x))
+        card.limit = card.allocated()
+    run(job, card, guard, steps=1)
+    assert guard.plan.rungs == ("offload",) and on_host(card, job.model)
+
+
 def test_saved_activations_go_before_state_and_only_some_stay_there():
     job, card, guard = fit(long_sample, 0.7, steps=4)
     assert not any(state_on_host(card, job))
@@ -176,6 +199,35 @@ def test_everything_comes_back_when_there_is_room(build):
     card.limit *= 3
     run(job, card, guard, steps=6)
     assert guard.plan.rungs == () and not on_host(card, job.model) and not any(state_on_host(card, job))
+
+
+@pytest.mark.parametrize("build", [with_encoder, long_sample, large_state, frozen_trunk])
+def test_each_part_also_works_in_a_plain_with_block(build):
+    expected, job, guard = run(made(build), free := Card()).moved(), made(build), oomguard(ladder=["offload"])
+    with (card := Card(0.6 * free.high_water)).running():
+        for _ in range(3):
+            with guard:
+                job.step(job.x)
+    assert torch.equal(job.moved(), expected) and not card.mixed
+
+
+@pytest.mark.parametrize("own_checkpointing", [False, True])
+def test_recomputed_blocks_do_not_keep_autocast_copies_of_their_weights(own_checkpointing):
+    def forward(job, x):
+        with torch.autocast("cpu", torch.bfloat16):
+            return job.model(input_ids=x, use_cache=False).logits.float()
+
+    def window(card, wrap):
+        job = made(lambda: llama_lora(own_checkpointing))
+        step = wrap(lambda x: forward(job, x).square().mean().backward())
+        job.model.requires_grad_(True)
+        with card.running():
+            step(job.x), step(job.x)
+        return [parameter.grad for parameter in job.model.parameters()]
+
+    expected = window(free := Card(), lambda step: step)
+    guard = oomguard(ladder=["checkpoint", "offload"])
+    assert all(map(torch.equal, window(Card(0.92 * free.high_water), guard), expected))
 
 
 # Life around a streamed model
@@ -253,6 +305,8 @@ def test_a_host_too_small_for_a_whole_model_takes_part_of_it():
     size = size_of(job.model)
     run(job, card := Card(0.95 * size, host=0.5 * size), guard, steps=1)
     assert 0 < on_host(card, job.model) <= 0.5 * size
+    with pytest.raises(LadderExhausted, match=r"offload: tried, and not enough: only .* of host memory"):
+        run(made(frozen_trunk), Card(0.4 * size, host=0.5 * size), oomguard(ladder=["offload"]))
 
 
 # place
@@ -373,6 +427,15 @@ def test_the_last_error_fits_one_screen_adds_up_and_chains_the_oom():
     assert needed(text) == pytest.approx(4 * size, rel=0.02) == sum(rows.values())
     assert "FSDP over 3 or more" in text and "A LoRA" in text and "offload: not on the ladder" in text
     assert all(parameter.grad is None for parameter in model.parameters())
+
+
+def test_gradients_of_an_open_window_are_not_taken_for_activations():
+    model = stack(64)
+    step = oomguard(ladder=["accumulate"])(lambda x: model(x).sum().backward())
+    with Card(2.3 * size_of(model)).running(), pytest.raises(LadderExhausted, match="in forward") as caught:
+        step(torch.randn(1, 1, 64))
+        step(torch.randn(1, 64, 64))
+    assert parse_size(re.search(r"(\S+ \w+)  activations", str(caught.value))[1]) < size_of(model) / 2
 
 
 @pytest.mark.parametrize("share", [0.3, 0.9])

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from dataclasses import replace
+
+from torch.optim import Optimizer
 
 from oomguard._internals.distributed import is_ddp
-from oomguard._job import Job
+from oomguard._job import Job, instances_of
 from oomguard._memory.holders import Holders, bytes_on
 from oomguard._memory.sizes import format_size
 from oomguard._rungs import Situation
+from oomguard._rungs.offload import bystanders, unseen_models
 from oomguard._step.parking import live_graphs
 from oomguard._step.structure import plain_name
 
@@ -18,6 +22,27 @@ _CARDS = (8, 12, 16, 24, 32, 40, 48, 80, 96, 141, 192)  # GB
 
 def diagnose(job: Job, at_start: int | None, live: bool) -> Holders:
     """`at_start` is what was allocated when the step began. With `live`, the step's own tensors are still there."""
+    holders = _count(job, at_start, live)
+    if holders.reading is None or holders.other < holders.reading.capacity / 10:
+        return holders
+    if not holders.trainable and holders.other > holders.reading.capacity / 2 and not job.options.model:
+        _meet_trained_models(job)  # the error came before the first step reached them
+        holders = _count(job, at_start, live)
+    idle: Counter[str] = Counter(holders.frozen)
+    for model in bystanders(job):
+        idle[plain_name(model)] += bytes_on(job.device, [*model.parameters(), *model.buffers()])
+    named = idle.total() - sum(holders.frozen.values())
+    return replace(holders, frozen=dict(idle), other=max(0, holders.other - named))
+
+
+def _meet_trained_models(job: Job) -> None:
+    groups = [group for optimizer in instances_of(Optimizer) for group in vars(optimizer).get("param_groups", ())]
+    trained = {id(parameter) for group in groups for parameter in group["params"] if parameter.requires_grad}
+    for model in unseen_models(job, lambda model: not trained.isdisjoint(map(id, model.parameters()))):
+        job.models.add(model)
+
+
+def _count(job: Job, at_start: int | None, live: bool) -> Holders:
     device, parameters = job.device, job.models.parameters()
     trainable = [parameter for parameter in parameters if parameter.requires_grad]
     frozen: Counter[str] = Counter()
@@ -31,9 +56,11 @@ def diagnose(job: Job, at_start: int | None, live: bool) -> Holders:
     states = [adapter.state_bytes(device) for adapter in job.adapters(search=reading is not None)]
     size, state = bytes_on(device, trainable), sum(resident for resident, _ in states)
     known = size + sum(frozen.values()) + state + buckets
-    known += size if live else bytes_on(device, [parameter.grad for parameter in trainable])
+    held = bytes_on(device, [parameter.grad for parameter in trainable])
+    known += size if live else held
     other = max(0, min(at_start or 0, reading.allocated) - known) if reading else 0
-    return Holders(size, dict(+frozen), size, state, sum(pending for _, pending in states), buckets, other, reading)
+    pending = sum(pending for _, pending in states)
+    return Holders(size, dict(+frozen), size, state, pending, buckets, other, reading, held)
 
 
 def describe_leak(growth: int) -> str:
@@ -57,7 +84,7 @@ def explain(situation: Situation, step: int, peak: int | None, rungs: dict[str, 
     """The text of `LadderExhausted`."""
     holders, reading = situation.holders, situation.holders.reading
     requested = situation.oom.requested or 0
-    in_use = holders.resident + (holders.gradients if situation.phase != "forward" else 0)
+    in_use = holders.resident + (holders.gradients if situation.phase != "forward" else holders.gradients_held)
     activations = max(0, peak + requested - in_use) if peak is not None and not holders.deficit else 0
     needed = max(holders.floor, (peak or 0) + requested, in_use + activations)
     rows = [

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,14 +13,14 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from oomguard._diagnosis import diagnose
-from oomguard._guard import Guard
+from oomguard._guard import Guard, _after_attempts
 from oomguard._internals.fake import fake_tensors
 from oomguard._job import Site
 from oomguard._memory.errors import Oom
 from oomguard._memory.simulator import Simulator
 from oomguard._memory.sizes import format_size, parse_size
 from oomguard._options import parse_options
-from oomguard._patches import patch
+from oomguard._patches import patch, undo_all
 from oomguard._records import LadderExhausted, Plan
 from oomguard._report import count, logger
 from oomguard._rungs import Situation
@@ -149,25 +150,35 @@ class _Rehearsal:
         return self.guard.plan
 
 
+def _guard_of(step: Any) -> Guard | None:
+    """The guard that decorates the step, or that its code names."""
+    found = [getattr(step, "guard", None), *getattr(getattr(step, "__self__", None), "__dict__", {}).values()]
+    if inspect.isfunction(step) or inspect.ismethod(step):
+        named = inspect.getclosurevars(step)
+        found += [*named.nonlocals.values(), *named.globals.values()]
+    return next((value for value in found if isinstance(value, Guard)), None)
+
+
 @contextmanager
 def _rehearsal(build: Build, options: dict[str, Any], card: Simulator) -> Iterator[_Rehearsal]:
     with ExitStack() as stack:
         stack.callback(RandomState(torch.device("cpu")).restore)
         stack.callback(patch(clock, "steps_begun", clock.steps_begun))
         stack.callback(patch(logger, "disabled", True))
+        stack.callback(undo_all, _after_attempts)
         stack.enter_context(fake_tensors())
         stack.enter_context(card.running())
         built = build()
         if not (isinstance(built, tuple) and len(built) == 2 and callable(built[0])):
             raise TypeError("build() must return the step function and its arguments: `return step, (images, labels)`.")
         step, given = built
-        own = getattr(step, "guard", None)
-        inherited = {**vars(own._job.options), "on_event": None} if isinstance(own, Guard) else {}
+        own = _guard_of(step)
+        inherited = {**vars(own._job.options), "on_event": None} if own else {}
         options = {**inherited, **options}
         if options.get("reduction") in (None, "auto"):
             options["reduction"] = "mean"  # telling one loss from another takes values
         guard = Guard(**options)
-        if isinstance(own, Guard):  # it may go on to guard a real run, so it only borrows this one's insides
+        if own:  # it may go on to guard a real run, so it only borrows this one's insides
             stack.callback(vars(own).update, dict(vars(own)))
             vars(own).update(vars(guard))
         else:

@@ -29,6 +29,7 @@ class Holders:
     buckets: int
     other: int  # the batch, and tensors that the script keeps
     reading: Reading | None
+    gradients_held: int = 0  # there already, as in an accumulation window
 
     @property
     def resident(self) -> int:

@@ -58,26 +58,27 @@ class Offload(Rung):
         return sum(part.size for part in self._parts(situation))
 
     def apply(self, situation: Situation) -> str:
-        holders, moved = situation.holders, []
+        holders, twice_asked = situation.holders, 2 * (situation.oom.requested or 0)
         capacity = holders.reading.capacity if holders.reading else holders.floor
-        # Too much is given back once a step has been measured; too little costs another failure.
-        wanted: float = holders.deficit + max(capacity / 2, 2 * (situation.oom.requested or 0))
-        if situation.live:
-            wanted = holders.deficit + max(capacity / 20, 2 * (situation.oom.requested or 0))
-        parts = self._parts(situation)
-        idle = [part for part in parts if part.idle]
-        for part in idle:
-            if wanted > 0 and (size := part.move(wanted)):
-                wanted -= size
-                moved.append(f"{format_size(size)} of {part.what}")
-        if wanted > 0 and not holders.deficit and self._can_offload_activations(situation):
+        # Too much is given back once a step has been measured, and too little costs another failure. So a part is
+        # taken generously, but a dearer one is begun only while the least that could do has not been reached.
+        least = holders.deficit + max(capacity / 20, twice_asked)
+        generous = least if situation.live else holders.deficit + max(capacity / 2, twice_asked)
+        parts, moved, freed = self._parts(situation), [], 0
+
+        def take(idle: bool) -> None:
+            nonlocal freed
+            for part in parts:
+                if part.idle == idle and freed < least and (size := part.move(generous - freed)):
+                    freed += size
+                    moved.append(f"{format_size(size)} of {part.what}")
+
+        take(idle=True)
+        if freed < least and self._can_offload_activations(situation):
             situation.setting = replace(situation.setting, offloaded=1.0)
             moved.append("saved activations")
-            wanted = wanted if situation.failures > 1 else 0
-        for part in parts[len(idle) :]:
-            if wanted > 0 and (size := part.move(wanted)):
-                wanted -= size
-                moved.append(f"{format_size(size)} of {part.what}")
+            least = least if situation.failures > 1 else 0
+        take(idle=False)
         return f"host memory holds {', '.join(moved) or 'no more'} (same result, slower by the copies)"
 
     def in_force(self, setting: Setting) -> bool:
@@ -152,7 +153,7 @@ class Offload(Rung):
     def _parts(self, situation: Situation, within_host: bool = True) -> list[_Part]:
         """What could be moved, cheapest first."""
         room = self.host_room() if within_host else math.inf
-        models = [model for model in [*self._bystanders(), *self.job.models.all()] if model is not situation.running]
+        models = [model for model in [*bystanders(self.job), *self.job.models.all()] if model is not situation.running]
         idle = [model for model in models if self._is_idle(model) and not self._may_be_written(model)]
         busy = [model for model in models if not self._is_idle(model) and not situation.in_graph]
         parts = self._weight_parts(idle, room)
@@ -214,15 +215,25 @@ class Offload(Rung):
         trained = [other for other in self.job.models.all() if not self._is_idle(other)]
         return any([parameter.shape for parameter in other.parameters()] == shapes for other in trained)
 
-    def _bystanders(self) -> list[nn.Module]:
-        """Frozen transformers and diffusers models on the device that the step hasn't called."""
-        device, used = self.job.device, set(map(id, self.job.models.parameters()))
-        found = [m for m in instances_of(nn.Module) if has_base(m, "PreTrainedModel") or has_base(m, "ModelMixin")]
-        bystanders = []
-        for model in sorted(found, key=lambda model: -sum(1 for _ in model.modules())):
-            parameters = list(model.parameters())
-            frozen = parameters and not any(p.requires_grad or id(p) in used for p in parameters)
-            if frozen and (model in self.streams or device.is_allocated(parameters[0])):
-                bystanders.append(model)
-                used.update(map(id, parameters))
-        return bystanders
+
+def bystanders(job: Job) -> list[nn.Module]:
+    """Frozen transformers and diffusers models on the device that the step hasn't called."""
+    return unseen_models(
+        job,
+        lambda model: (
+            (has_base(model, "PreTrainedModel") or has_base(model, "ModelMixin"))
+            and not any(parameter.requires_grad for parameter in model.parameters())
+        ),
+    )
+
+
+def unseen_models(job: Job, wanted: Callable[[nn.Module], bool]) -> list[nn.Module]:
+    """The outermost wanted modules on the device that the guard doesn't know. Takes a pass over all objects."""
+    seen, found = set(map(id, job.models.parameters())), []
+    built = [model for model in instances_of(nn.Module) if vars(model).get("training") is not None and wanted(model)]
+    for model in sorted(built, key=lambda model: -sum(1 for _ in model.modules())):
+        parameters = [parameter for parameter in model.parameters() if not nn.parameter.is_lazy(parameter)]
+        if parameters and seen.isdisjoint(map(id, parameters)) and job.device.is_allocated(parameters[0]):
+            found.append(model)
+            seen.update(map(id, parameters))
+    return found

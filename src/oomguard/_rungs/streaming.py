@@ -146,7 +146,7 @@ class Stream:
         before, device = self.on_host, self.job.device
         while self.count and before - self.on_host + self.units[self.count - 1].size <= spare:
             unit = self.units[self.count - 1]
-            for weight in unit.weights:
+            for weight in [] if self._has_left_the_device() else unit.weights:
                 weight.data = weight.data if device.holds(weight) else device.to_device(weight)
             undo_all(unit.undos)
             self.streamed.discard(id(unit.module()))

@@ -24,7 +24,8 @@ class OomGuardCallback:
     __module__ = "oomguard.integrations"
 
     def __new__(cls, **options: Any) -> OomGuardCallback:
-        return object.__new__(_with_bases(cls, _callback_classes()))
+        own: Any = cls
+        return object.__new__(_with_bases(own, *_callback_classes()))
 
     def __init__(self, **options: Any) -> None:
         self.guard = Guard(**options)
@@ -77,6 +78,6 @@ def _callback_classes() -> tuple[type, ...]:
 
 
 @functools.cache
-def _with_bases(own: type, bases: tuple[type, ...]) -> type[OomGuardCallback]:
+def _with_bases(own: Any, *bases: Any) -> type[OomGuardCallback]:
     missing = [base for base in bases if not issubclass(own, base)]
     return type(own.__name__, (own, *missing), {"__module__": own.__module__})
