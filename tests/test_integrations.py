@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import lightning
+import peft
 import pytest
 import pytorch_lightning
 import torch
@@ -132,6 +133,27 @@ def test_trainer_evaluates_a_batch_that_does_not_fit(tmp_path):
     assert injection.fired
     assert predicted.metrics["test_loss"] == pytest.approx(expected.metrics["test_loss"], rel=1e-6)
     assert predicted.predictions == pytest.approx(expected.predictions, abs=1e-6)
+
+
+def test_trainer_streams_the_weights_under_a_lora_and_saves_it(tmp_path):
+    def run(wrap, share):
+        torch.manual_seed(0)
+        sizes = {"hidden_size": 32, "intermediate_size": 256, "num_hidden_layers": 6, "num_attention_heads": 2}
+        base = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=20, **sizes))
+        model = peft.get_peft_model(base, peft.LoraConfig(r=2, target_modules=["v_proj"], task_type="CAUSAL_LM"))
+        data = [{"input_ids": row, "labels": row} for row in torch.randint(20, (2, 4))]
+        arguments = transformers.TrainingArguments(
+            tmp_path, per_device_train_batch_size=1, max_steps=2, report_to=[], use_cpu=True, disable_tqdm=True
+        )
+        trainer = transformers.Trainer(model, arguments, train_dataset=data)
+        wrap(trainer)
+        with limit_memory(share * sum(parameter.nbytes for parameter in model.parameters())) as memory:
+            trainer.train()
+            loss = trainer.evaluate(data[:1])["eval_loss"]
+        assert not memory.device.mixed
+        return loss, (tmp_path / "checkpoint-2" / "adapter_model.safetensors").read_bytes()
+
+    assert run(guard_trainer, 0.6) == run(lambda _: None, 10)
 
 
 def test_guard_trainer_names_the_fix_for_other_objects():

@@ -125,6 +125,8 @@ class _Rehearsal:
         vars(self.planner)["choose"] = choose
         unguarded, peaks = max(self.update(), self.update()), {}  # the second has the optimizer's state throughout
         self.planner.troubled = True
+        for adapter in self.job.adapters():
+            adapter.chunked = True  # as after any OOM in a foreach update, which takes no rung
         for name in sorted(self.job.options.ladder, key="resolution".__eq__):
             if name == "resolution":
                 setting = replace(setting, scale=self.job.options.min_resolution)
