@@ -32,7 +32,6 @@ def save(planner: Planner) -> dict[str, Any]:
         },
         "sites": {
             site.name: {
-                "slices_inexactly": site.slices_inexactly,
                 "shapes": [
                     {"current": _dump(tuner.current), "failures": list(map(_dump, tuner.failures))}
                     for tuner in site.tuners.by_size.values()
@@ -69,17 +68,14 @@ class Hint:
         self.rungs = [name for name in state["rungs"] if name in ("8bit", "paged")]
         self.weights_on_host = {name: int(size) for name, size in state["weights_on_host"].items()}
         self.sites = {
-            name: (
-                bool(site["slices_inexactly"]),
-                [(_parse(s["current"]), [*map(_parse, s["failures"])]) for s in site["shapes"]],
-            )
+            name: [(_parse(shape["current"]), [*map(_parse, shape["failures"])]) for shape in site["shapes"]]
             for name, site in state["sites"].items()
         }
 
     def apply_to_site(self, site: Site) -> None:
         # One step under another name is most likely the same step.
         only = next(iter(self.sites)) if len(self.sites) == 1 and len(self.planner.job.sites) == 1 else None
-        _, shapes = self.sites.pop(site.name if site.name in self.sites or site.visits else only, (False, []))
+        shapes = self.sites.pop(site.name if site.visits else only or site.name, [])
         ladder = self.planner.job.options.ladder
         for current, failures in shapes:
             # Inexact choices are left to be made again, by an error and with a warning, unless all is as it was.
@@ -91,7 +87,8 @@ class Hint:
             )
             tuner = site.tuners.add(current.shape)
             tuner.current, tuner.failures = replace(current, setting=setting), failures if same else []
-        self.planner.postpone_probe()
+        if shapes:
+            self.planner.postpone_probe()
 
     def apply_to_models(self) -> None:
         planner, job = self.planner, self.planner.job

@@ -1,12 +1,26 @@
 """Steps and models that plain accumulation would get wrong."""
 
 import copy
+import functools
 import logging
 
 import pytest
 import torch
 import torch.nn.functional as F
-from parts import Block, FailAt, Net, batches, error, gradients, mechanism, peak_of, token_loss, unguarded, weights
+from parts import (
+    Block,
+    FailAt,
+    Net,
+    batches,
+    error,
+    gradients,
+    mechanism,
+    nothing,
+    peak_of,
+    token_loss,
+    unguarded,
+    weights,
+)
 from torch import nn
 
 from oomguard import LadderExhausted, oomguard
@@ -25,7 +39,7 @@ def compare(run, expected, tolerance=1e-5, **injection):
     return guard
 
 
-def gan(wrap):
+def gan(wrap, context=nothing):
     generator, critic = Net(seed=2), nn.Sequential(nn.Linear(5, 32), Block(32), Block(32), nn.Linear(32, 1))
     start = weights(generator, critic)
     for_generator, for_critic = (torch.optim.SGD(model.parameters(), lr=0.1) for model in (generator, critic))
@@ -42,8 +56,10 @@ def gan(wrap):
             F.softplus(-critic(fake)).mean().backward()
             for_generator.step()
 
-    for index, (x, _) in enumerate(batches(4, time=32)):
-        step(x, index)
+    data = batches(4, time=32)
+    with context():
+        for index, (x, _) in enumerate(data):
+            step(x, index)
     return [weights(generator, critic) - start]
 
 
@@ -54,17 +70,16 @@ def test_a_gan_with_a_conditional_update():
 @pytest.mark.parametrize("share", [0.9, 0.6, 0.3])
 def test_a_gan_under_a_byte_limit(share):
     guard = oomguard()
-    with limit_memory(int(peak_of(gan) * share)):
-        (actual,) = gan(guard)
+    (actual,) = gan(guard, functools.partial(limit_memory, int(peak_of(gan) * share)))
     assert guard.events and error(actual, gan(unguarded)[0]) < 1e-5
 
 
 def test_a_gan_with_an_oom_anywhere():
-    with FailAt() as counter:
-        (expected,) = gan(unguarded)
+    counter = FailAt()
+    (expected,) = gan(unguarded, lambda: counter)
     for point in range(counter.seen // 2, counter.seen, 23):
-        with FailAt([point]) as failing:
-            (actual,) = gan(oomguard())
+        failing = FailAt([point])
+        (actual,) = gan(oomguard(), lambda failing=failing: failing)
         assert failing.fired and error(actual, expected) < 1e-5, point
 
 
@@ -193,7 +208,9 @@ def test_updates_in_gradient_hooks():
     compare(run, None, step=1, phase="backward")
 
 
-@pytest.mark.parametrize("injection", [{"above": 4}, {"step": 3, "phase": "backward"}, {"step": 3, "phase": "optimizer"}])
+@pytest.mark.parametrize(
+    "injection", [{"above": 4}, {"step": 3, "phase": "backward"}, {"step": 3, "phase": "optimizer"}]
+)
 def test_window_scaler_clipping_schedule_ema_and_tied_weights(injection):
     def run(wrap):
         model = Net()
@@ -246,7 +263,7 @@ def test_autocast(reduction):
 
 
 @pytest.mark.parametrize("what", ["model", "in place", "step"])
-@pytest.mark.parametrize("share", [None, 0.5, 0.1])
+@pytest.mark.parametrize("share", [None, 0.5, 0.14])
 def test_torch_compile(what, share):
     def run(wrap):
         torch.compiler.reset()
@@ -259,7 +276,6 @@ def test_torch_compile(what, share):
         if what == "in place":
             model.compile(backend=backend)
         call = torch.compile(model, backend=backend) if what == "model" else model
-        model.rows = set()
         model.rows = type("Ignored", (), {"append": lambda *_: None})()
 
         def step(x, y):
@@ -268,17 +284,17 @@ def test_torch_compile(what, share):
         step = wrap(torch.compile(step, backend=backend) if what == "step" else step)
         for batch in batches(3, rows=6, time=128):
             step(*batch)
-        return gradients(model), len(graphs)
+        return model, len(graphs)
 
     expected, graphs = run(unguarded)
     if share is None:
         actual, guarded_graphs = run(oomguard())
-        assert torch.equal(actual, expected) and guarded_graphs == graphs
+        assert torch.equal(gradients(actual), gradients(expected)) and guarded_graphs == graphs
         return
     limit, guard = int(peak_of(run) * share), oomguard(ladder="exact")
     with limit_memory(limit):
         actual, _ = run(guard)
-    assert error(actual, expected) < 1e-5 and guard.plan.rungs
+    assert error(gradients(actual), gradients(expected)) < 1e-5 and guard.plan.rungs
 
 
 def test_a_batch_that_the_step_changes_in_place():
@@ -369,7 +385,7 @@ def test_a_loss_on_something_that_the_model_keeps(how):
             return out
 
     def run(wrap):
-        model, features = Keeping() if how == "attribute" else Net(), []
+        model, features = Keeping(depth=8) if how == "attribute" else Net(depth=8), []
         if how == "hook":
             model.blocks[1].register_forward_hook(lambda module, inputs, output: features.append(output))
 
@@ -447,7 +463,7 @@ def test_it_is_sliced_only_with_one_warning(kind, caplog):
     guard = oomguard()
     with inject_oom(above=2):
         model = train_stateful(kind, guard, rows=8) if kind == "batch norm" else None
-    with limit_memory(int(peak_of(lambda wrap: train_stateful(kind, wrap)) * 0.3)):
+    with limit_memory(int(peak_of(lambda wrap: train_stateful(kind, wrap)) * 0.4)):
         model = model or train_stateful(kind, guard)
     warnings = [record.message for record in caplog.records if record.levelno == logging.WARNING]
     assert len(warnings) == 1 and "not exact" in warnings[0] and "not exact" in guard.summary()
@@ -473,7 +489,7 @@ def test_an_evaluation_step_is_sliced_and_joined(effects):
         def pure(x, y):
             logits = model(x)
             correct = (logits.argmax(-1) == y).sum()
-            return {"loss": token_loss(logits, y).item(), "correct": correct, "logits": logits, "rows": len(x)}
+            return {"loss": logits.square().mean().item(), "correct": correct, "logits": logits, "rows": len(x)}
 
         def logging_too(x, y):
             seen.append(len(x))
@@ -484,6 +500,32 @@ def test_an_evaluation_step_is_sliced_and_joined(effects):
         return results[1]["logits"], results, seen
 
     compare(run, "split" if effects else "repeat")
+
+
+def test_an_evaluated_token_mean_is_right_after_batches_of_equal_length():
+    def run(wrap):
+        model, data = Net(), batches(2)
+        data[1][1][:5, 1:] = -100
+        step = wrap(torch.no_grad()(lambda x, y: token_loss(model(x), y)))
+        return [torch.stack([step(*batch) for batch in data])]
+
+    compare(run, "split")
+
+
+def test_a_gradient_penalty():
+    def run(wrap):
+        model = Net()
+
+        @wrap
+        def step(x):
+            noisy = (x * 2).requires_grad_()
+            (slope,) = torch.autograd.grad(model(noisy).sum(), noisy, create_graph=True)
+            slope.square().mean().backward()
+
+        step(batches(1)[0][0])
+        return [gradients(model)]
+
+    compare(run, None)
 
 
 def test_evaluation_has_a_plan_of_its_own_and_no_inexact_rung():

@@ -5,12 +5,14 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch.autograd.graph import Node
 
+from oomguard._internals.dispatch import modes_above_lifted
 from oomguard._patches import Undo, patch
 
 
@@ -52,7 +54,10 @@ def intercept_backward(handle: Callable[[Backward], Any]) -> Undo:
     """Every spelling of backward ends in this one function, however it was imported."""
     engine = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
 
-    def intercepted(outputs: Any, gradients: Any, retain: bool, create: bool, inputs: Any, **options: Any) -> Any:
+    def intercepted(
+        outputs: Any, gradients: Any, retain: bool, create: bool, inputs: Any, *unreachable: bool, **options: Any
+    ) -> Any:
+        options.update(zip(["allow_unreachable"], unreachable, strict=False))
         return handle(Backward(engine, tuple(outputs), tuple(gradients), retain, create, inputs, options))
 
     return patch(torch.autograd, "_engine_run_backward", intercepted)
@@ -127,10 +132,9 @@ def repack_saved(node: Node, pack: Callable[[torch.Tensor], Any], unpack: Callab
         except RuntimeError:
             continue  # backward has already freed it
         for slot in slots if isinstance(slots, (tuple, list)) else [slots]:
-            try:
+            # Under a dispatch mode it fails half-way on a saved Python number, and leaves the slot empty.
+            with modes_above_lifted(0), suppress(RuntimeError, AttributeError):  # empty, freed, or packed already
                 slot.register_hooks(pack, unpack)
-            except (RuntimeError, AttributeError):
-                continue  # empty, freed, or packed by someone else
 
 
 def has_accumulation_hooks(parameter: torch.Tensor) -> bool:

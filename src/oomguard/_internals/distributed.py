@@ -82,14 +82,18 @@ def reduce_gradients(ddp: Any, parameters: list[torch.Tensor], armed: bool) -> N
     torch.autograd.backward(views, [view.new_zeros(()).expand_as(view) for view in views])
 
 
+def has_fixed_schedule(ddp: Any) -> bool:
+    """Whether the reducer relies on more than being given each gradient once."""
+    return bool(ddp.static_graph or ddp._delay_all_reduce_params or ddp.mixed_precision or ddp._join_config.enable)
+
+
 def reduces_plainly(ddp: Any) -> bool:
     """Whether a failed backward leaves the reducer in a state that a second one can complete."""
-    special = ddp.find_unused_parameters or ddp.static_graph or ddp._comm_hooks or ddp._delay_all_reduce_params
-    return not (special or ddp.mixed_precision or ddp._join_config.enable)
+    return not (ddp.find_unused_parameters or ddp._comm_hooks or has_fixed_schedule(ddp))
 
 
 def can_use_bucket_views(ddp: Any) -> bool:
-    return not (ddp.gradient_as_bucket_view or ddp.static_graph or ddp._delay_all_reduce_params or ddp.mixed_precision)
+    return not (ddp.gradient_as_bucket_view or has_fixed_schedule(ddp))
 
 
 def use_bucket_views(ddp: Any) -> None:
@@ -97,7 +101,8 @@ def use_bucket_views(ddp: Any) -> None:
     ddp.reducer._remove_autograd_hooks()
     ddp.reducer = ddp.logger = None  # frees the old buckets before the new ones are made
     ddp.gradient_as_bucket_view, ddp._has_rebuilt_buckets = True, False
-    parameters, sparse = ddp._build_parameters_for_reducer()
+    build = getattr(ddp, "_build_params_for_reducer", None) or ddp._build_parameters_for_reducer  # its older name
+    parameters, sparse = build()
     ddp._ddp_init_helper(parameters, sparse, ddp._build_debug_param_to_name_mapping(parameters), False)
     hooks, ddp._comm_hooks = ddp._comm_hooks, []
     for hook, state in hooks:

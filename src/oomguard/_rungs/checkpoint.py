@@ -95,15 +95,6 @@ class Checkpoint(Rung):
         self._wrapped = -1
         undo_all(self._undos)
 
-    @contextmanager
-    def recomputing(self, count: int) -> Iterator[None]:
-        """A slice's second run has to recompute the same blocks as its first."""
-        before, self.count = self.count, count
-        try:
-            yield
-        finally:
-            self.count = before
-
     def _forward(self, blocks: list[tuple[int, Block]], module: Any, call: Call, args: Any, kwargs: Any) -> Any:
         index, block = blocks[0]
         if index >= self.count or not torch.is_grad_enabled() or self.streamed(module):

@@ -227,7 +227,9 @@ class Repeated(Attempt):
             if tensor.grad_fn is None:
                 return tensor
             # A scalar that still requires a gradient is known for the loss, or for one of its terms.
-            return tensor.detach().requires_grad_(not tensor.ndim and node_number(tensor.grad_fn) in self._in_loss)
+            is_loss = node_number(tensor.grad_fn) in self._in_loss
+            # The copy lets go of the unreduced losses, whose storage `mse_loss` returns its mean in.
+            return tensor.detach() if tensor.ndim else tensor.detach().clone().requires_grad_(is_loss)
 
         return map_tensors(keep, value)
 
@@ -281,7 +283,7 @@ class Probe(Repeated):
             raise RunWhole("the results take a statistic or a random choice over the batch")
         sample = self.sample
         sample.terms, sample.fingerprint, sample.values = self.terms, self.fingerprint, self.values
-        sample.tolerance = self._watcher.tolerance
+        sample.tolerance, sample.counted = self._watcher.tolerance, self._watcher.counted
         sample.peak = max(0, (step.job.device.peak() or 0) - self._before)
 
     def _is_answerable(self, error: BaseException) -> bool:

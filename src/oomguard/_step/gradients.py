@@ -184,7 +184,7 @@ class Accumulator:
         for parameter in self.window:
             parameter.grad = None
         reading = self.device.reading() if movable and self.device.has_host else None
-        if reading is not None and reading.capacity / 50 < size < (self.device.host_available() or size + 1):
+        if reading is not None and reading.capacity / 50 < size < (self.device.host_available() or 0):
             for parameter in movable:
                 # A view of someone's flat buffer would free nothing, and has to stay that view.
                 if self.window[parameter].untyped_storage().nbytes() == parameter.nbytes:

@@ -188,6 +188,7 @@ class Loop:
             self._change_course(attempt, outcome)
         finally:
             step.attempt = None
+        step.watch_afresh()
 
     def _change_course(self, attempt: Attempt, outcome: BaseException) -> None:
         step = self.step

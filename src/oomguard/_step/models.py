@@ -18,7 +18,15 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from oomguard._internals.autograd import has_accumulation_hooks
 from oomguard._internals.distributed import is_ddp
-from oomguard._internals.modules import Around, Call, divert_calls, has_capturing_hook, is_compiled, own_buffers, own_parameters
+from oomguard._internals.modules import (
+    Around,
+    Call,
+    divert_calls,
+    has_capturing_hook,
+    is_compiled,
+    own_buffers,
+    own_parameters,
+)
 from oomguard._patches import Undo, patch, undo_all
 from oomguard._step.structure import communicates, unsupported_parallelism
 

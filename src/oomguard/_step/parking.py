@@ -51,14 +51,14 @@ class Parking:
         plain = storage and storage not in self.weights and not tensor.is_nested and self.device.holds(tensor)
         # The test on its storage leaves out expanded tensors, and weights that FSDP has freed.
         if not plain or not _SMALLEST <= tensor.nbytes <= tensor.untyped_storage().nbytes():
-            return tensor.detach()
+            return _as_it_is(tensor)
         key = (storage, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype, version(tensor))
         parked = self.parked.get(key)
         if parked is not None and parked.source() is not None:
             return parked
         self.offered += tensor.nbytes
         if self.moved >= self.budget:
-            return tensor.detach()
+            return _as_it_is(tensor)
         self.moved += tensor.nbytes
         parked = self.parked[key] = Parked(tensor, self.device, self.latest() if self.overlap else None)
         self.latest = weakref.ref(parked)
@@ -71,7 +71,18 @@ class Parking:
     def evict(self, roots: Iterable[Node]) -> None:
         """Move what a graph that already exists has saved."""
         for node in walk(roots):
-            repack_saved(node, self.pack, self.unpack)
+            repack_saved(node, self._pack_or_keep, self.unpack)
+
+    def _pack_or_keep(self, tensor: torch.Tensor) -> Parked | torch.Tensor:
+        try:
+            return self.pack(tensor)
+        except RuntimeError:  # the host is full too; a hook that raised would leave the graph with nothing
+            return tensor
+
+
+def _as_it_is(tensor: torch.Tensor) -> torch.Tensor:
+    """An output saved with its own graph would be a cycle that is never freed."""
+    return tensor.detach() if tensor.requires_grad else tensor
 
 
 def live_graphs() -> list[Node]:

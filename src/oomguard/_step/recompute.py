@@ -16,12 +16,22 @@ from torch import nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from oomguard._internals.modules import Call
+from oomguard._patches import Undo
 from oomguard._step.merge import is_cache
 from oomguard._step.parking import Parked, Parking
 from oomguard._step.rollback import Buffers, RandomState
 from oomguard._step.tree import flatten
 
+Again = Callable[[], AbstractContextManager[Any]]
+
 _frames: weakref.WeakSet[_Frame] = weakref.WeakSet()
+_carried: list[Callable[[], Again]] = []
+
+
+def carry_over(capture: Callable[[], Again]) -> Undo:
+    """Until the undo, call `capture` before each first run, and do the second under what it returns."""
+    _carried.append(capture)
+    return lambda: _carried.remove(capture)
 
 
 def recomputed(
@@ -29,7 +39,7 @@ def recomputed(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
     buffers: Buffers | None,
-    again: Callable[[], AbstractContextManager[Any]] = nullcontext,
+    again: Again = nullcontext,
 ) -> Any:
     """The second run happens under `again`, sees what the first saw, and changes nothing.
 
@@ -44,7 +54,9 @@ def recomputed(
         kwargs = {name: None if is_cache(arg) else arg for name, arg in kwargs.items()}
     frame = _Frame(call, (args, kwargs), buffers, again)
     with saved_tensors_hooks(frame.pack, frame.unpack):
-        return call(*args, **kwargs)
+        output = call(*args, **kwargs)
+    torch.clear_autocast_cache()  # the second run casts the weights again
+    return output
 
 
 def evict_recomputed(parking: Parking) -> None:
@@ -82,10 +94,8 @@ class _Inputs(torch.autograd.Function):
 
 
 class _Frame:
-    def __init__(
-        self, call: Call, arguments: Any, buffers: Buffers | None, again: Callable[[], AbstractContextManager[Any]]
-    ) -> None:
-        self.call, self.buffers, self.again = call, buffers, again
+    def __init__(self, call: Call, arguments: Any, buffers: Buffers | None, again: Again) -> None:
+        self.call, self.buffers, self.contexts = call, buffers, [*(capture() for capture in _carried), again]
         leaves, _, self.rebuild = flatten(arguments)
         self.positions = [index for index, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
         tensors = [leaves[index] for index in self.positions]
@@ -137,7 +147,9 @@ class _Frame:
                 stack.enter_context(torch.autocast(kind, dtype, enabled))
             stack.enter_context(self.buffers.replayed() if self.buffers else nullcontext())
             hooks = saved_tensors_hooks(keep, lambda slot: Parking.unpack(slot.value))
-            with self.again(), torch.enable_grad(), hooks, suppress(_Enough):
+            for context in self.contexts:
+                stack.enter_context(context())
+            with torch.enable_grad(), hooks, suppress(_Enough):
                 self.call(*args, **kwargs)
 
 

@@ -44,7 +44,6 @@ class Splitter:
         self.mixing: str | None = None
         self.slicing = False
         self.passes, self.rows, self.inexact = 1, 0, False
-        self.again: Callable[[], AbstractContextManager[Any]] = nullcontext
         self.largest = 0  # slice so far in this attempt
         self.refused = 0  # calls in this attempt that could not be sliced
         self.opened: dict[int, list[Undo]] = {}
@@ -75,24 +74,23 @@ class Splitter:
                 self.opened[id(member)] = [divert_calls(member, self.call)]
 
     @contextmanager
-    def _slicing(self, again: Callable[[], AbstractContextManager[Any]] = nullcontext) -> Iterator[None]:
+    def _slicing(self) -> Iterator[None]:
         before, self.slicing = self.slicing, True
         try:
-            with again():
-                yield
+            yield
         finally:
             self.slicing = before
 
     def _in_slices(self, module: nn.Module, call: Call, batch: Batch, sizes: list[int], fit: Fit) -> Any:
         stateful = [member for member in module.modules() if own_buffers(member)] if fit.mixing else []
         before, after = training_buffers(stateful, self.models.constant_buffers), []
-        pieces, start, again = [], 0, self.again
+        pieces, start = [], 0
         for size in sizes:
             args, kwargs = batch.take(start, size)
             start += size
             with self._slicing():
                 if torch.is_grad_enabled():
-                    pieces.append(recomputed(call, args, kwargs, before, lambda: self._slicing(again)))
+                    pieces.append(recomputed(call, args, kwargs, before))
                 else:
                     pieces.append(call(*args, **kwargs))
             if before is not None:
@@ -169,9 +167,9 @@ class Splitter:
         try:
             together = [run(0, sum(sizes))[0]]
         except Exception as error:
-            if classify(error) is None or sizes[0] > 1:
+            if classify(error) is None or -(-batch.rows // self.passes) >= sum(sizes):
                 raise
-            together = []  # only one row fits, which leaves what the watcher saw
+            together = []  # they don't fit together, which leaves what the watcher saw
         rules = merge.joins([first, second, *together], [*sizes, sum(sizes)][: 2 + len(together)])
         if rules is None:
             return None
@@ -195,7 +193,7 @@ class Splitter:
             return any(watcher.source(tensor) > Source.CONSTANT for tensor in tensors_of(value))
 
         try:
-            with self._slicing(eagerly):
+            with self._slicing(), eagerly():
                 yield
             changed += filter(None, [buffers.changed()])
         finally:

@@ -8,7 +8,7 @@ import traceback
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
@@ -17,7 +17,7 @@ from torch import nn
 
 from oomguard._internals.autograd import Backward, intercept_backward, next_node_number
 from oomguard._internals.dispatch import in_backward, insert_mode, mode_depth, remove_mode
-from oomguard._internals.distributed import announce_collectives, is_ddp, is_distributed
+from oomguard._internals.distributed import announce_collectives, has_fixed_schedule, is_ddp, is_distributed
 from oomguard._internals.modules import Call, divert_calls, eagerly, is_compiled, own_buffers, uncompiled
 from oomguard._job import Site
 from oomguard._memory.errors import Oom, classify
@@ -30,9 +30,10 @@ from oomguard._report import Training
 from oomguard._rungs import Situation
 from oomguard._step import clock
 from oomguard._step.batch import Batch
+from oomguard._step.casts import dropping_casts
 from oomguard._step.parking import Parking, graph_of, live_graphs
 from oomguard._step.ranks import Ranks
-from oomguard._step.recompute import evict_recomputed
+from oomguard._step.recompute import carry_over, evict_recomputed
 from oomguard._step.replicas import Replicas
 from oomguard._step.rollback import Buffers, RandomState
 from oomguard._step.signals import CollectiveAhead
@@ -63,7 +64,7 @@ class Step:
         self.may_hold_loop = False
         self.net = RetryOperators(self._relieve_operator)
         self.scale_is_untried = False
-        self._net_is_up = self._net_lifted = self._own_backward = False
+        self._net_is_up = self._net_lifted = self._own_backward = self._eager = False
         self._undos: list[Undo] = []
         self._depth = self._mode_depth = 0
         self._begin()
@@ -77,11 +78,12 @@ class Step:
         self.replicas = Replicas()
         self.usage: Usage | None = None
         self.trained = self.differentiated = self.communicated = self.rescued = self.accumulated = False
-        self.updated: list[torch.optim.Optimizer] = []
+        self.updated: list[weakref.ref[torch.optim.Optimizer]] = []
         self.outputs: deque[weakref.ref[torch.Tensor]] = deque(maxlen=256)  # from which graphs can be reached
         self.model_nodes: list[range] = []
         self._running_model: nn.Module | None = None
         self._first_root = 0
+        self._model_can_run_again = False
         self._needs_net = self.site.in_place is not None
         self._base: int | None = None
         self._offloadable = self.net.operators = 0
@@ -114,7 +116,13 @@ class Step:
             report.plan = self.planner.plan(site, setting, largest)
             is_short = report.training is not None and self.shape.rows < report.training.batch
             if site.trains and not is_short and (report.plan.rungs or not site.tuners.by_size):
-                report.training = Training(report.plan, self.shape.rows, self.accumulated, setting.scale, site.failed or self.job.hint is not None)
+                report.training = Training(
+                    report.plan,
+                    self.shape.rows,
+                    self.accumulated,
+                    setting.scale,
+                    site.failed or self.job.hint is not None,
+                )
 
     # Watching
 
@@ -151,12 +159,18 @@ class Step:
             self._undos.append(stance.close)
         if not self.compiled or self.planner.troubled:
             self._undos.append(self.job.models.watch(self._call_root, self._meet))
-        self._undos += [self.job.splitter.close, self.planner.checkpoint.unwrap]
+        self._undos += [self.job.splitter.close, self.planner.checkpoint.unwrap, carry_over(self._plan_now)]
         self._undos.append(intercept_backward(hide(self._backward)))
         self._undos.append(protect_updates(hide(self.update), hide(self.protected)))
         if is_distributed():
             self._undos += announce_collectives(self._before_collective)
         self.sync_net()
+
+    def watch_afresh(self) -> None:
+        """Between attempts: there may be models to search for, or compiled code to run eagerly."""
+        if self._undos and (self.compiled or self.job.models.searching):
+            self._unwatch()
+            self._watch()
 
     def _unwatch(self) -> None:
         undo_all(self._undos)
@@ -206,7 +220,7 @@ class Step:
             raise CollectiveAhead
         if self.attempt is not None:
             self.attempt.refuse("the step calls a collective")
-        self.communicated, self._net_lifted = True, False
+        self.communicated, self._net_lifted, self._model_can_run_again = True, False, False
         self.commit()
 
     # The model's calls
@@ -236,6 +250,8 @@ class Step:
             self.start_measuring()
         if not is_ddp(module):
             return self._run_model(known, module, call, args, kwargs)
+        if self.attempt is not None and has_fixed_schedule(module):
+            self.attempt.refuse("this DDP expects the same backward pass in every step")
         repeating = self.attempt is not None and self.attempt.repeats
         undos = self.replicas.install(module, repeating, functools.partial(self._prepare_replica, module))
         undos.append(divert_calls(module.module, functools.partial(self._run_model, known), outermost=True))
@@ -248,7 +264,8 @@ class Step:
         """A GAN calls its critic again after updating it, so a step ends only when every model has had its update."""
         if len(self.updated) > len(set(self.updated)):
             return True
-        stepped = {id(p) for optimizer in self.updated for group in optimizer.param_groups for p in group["params"]}
+        optimizers = filter(None, (reference() for reference in self.updated))
+        stepped = {id(p) for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]}
         models = [[id(p) for p in known.parameters if p.requires_grad] for known in self.job.models.known.values()]
         return id(module) == self._first_root and all(not its or not stepped.isdisjoint(its) for its in models)
 
@@ -290,9 +307,11 @@ class Step:
         )
         random, evicted = RandomState(self.job.models.where), False
         while True:
+            self._model_can_run_again = True
             try:
                 return self._call_model(module, call, args, kwargs)
             except Exception as error:
+                self._model_can_run_again = False
                 if classify(error) is None or self.communicated:
                     raise
                 release(error)
@@ -306,6 +325,8 @@ class Step:
                     raise StartAgain from None
                 self.sync_net()
                 self.start_measuring()
+            finally:
+                self._model_can_run_again = False
 
     def _call_model(self, module: nn.Module, call: Call, args: Any, kwargs: Any) -> Any:
         first_node = next_node_number()
@@ -331,16 +352,26 @@ class Step:
             self._announce_split()
         checkpoint.engage(setting.blocks)
         # The compiler would not see wrappers that come and go inside a model.
-        eager = is_compiled(module) and (setting.blocks or splitter.opened or self.planner.offload.streams)
+        self._eager = is_compiled(module) and bool(setting.blocks or splitter.opened or self.planner.offload.streams)
+        with eagerly() if self._eager else nullcontext(), self._offloading(), dropping_casts(module):
+            return splitter.call(module, call, args, kwargs)
+
+    def _plan_now(self) -> Callable[[], AbstractContextManager[None]]:
+        """For a recomputation, which has to slice and skip just as its first run did."""
+        splitter, checkpoint, eager = self.job.splitter, self.planner.checkpoint, self._eager
+        then = splitter.slicing, splitter.passes, splitter.rows, splitter.inexact, checkpoint.count
 
         @contextmanager
-        def as_now() -> Iterator[None]:
-            with eagerly() if eager else nullcontext(), checkpoint.recomputing(setting.blocks):
-                yield
+        def as_then() -> Iterator[None]:
+            now = splitter.slicing, splitter.passes, splitter.rows, splitter.inexact, checkpoint.count
+            splitter.slicing, splitter.passes, splitter.rows, splitter.inexact, checkpoint.count = then
+            try:
+                with eagerly() if eager else nullcontext():
+                    yield
+            finally:
+                splitter.slicing, splitter.passes, splitter.rows, splitter.inexact, checkpoint.count = now
 
-        splitter.again = as_now
-        with as_now(), self._offloading():
-            return splitter.call(module, call, args, kwargs)
+        return as_then
 
     @contextmanager
     def _offloading(self) -> Iterator[None]:
@@ -417,7 +448,7 @@ class Step:
                 self.job.report.failures += 1
                 text = "out of memory in optimizer: the update is finished a few parameters at a time (same result)"
                 self.planner.tell("retry", self.site, self.setting, "optimizer", text)
-            self.updated.append(optimizer)
+            self.updated.append(weakref.ref(optimizer))
             if ranks is not None and not in_backward():
                 self.planner.apply_wishes(self.site, after_update=True)
             return result
@@ -564,7 +595,7 @@ class Step:
 
     def relieve(self, error: BaseException, tries: int) -> None:
         """Make room for one operator, or raise."""
-        if self.job.models.unsupported:
+        if self.job.models.unsupported or self._model_can_run_again:
             raise error
         phase = "backward" if in_backward() and self.phase != "optimizer" else self.phase
         if tries == 0 and self.rescued and self._evict(thoroughly=False):

@@ -26,6 +26,7 @@ class Sample:
     gradients: dict[int, torch.Tensor] = field(default_factory=dict)
     values: list[Any] = field(default_factory=list)  # given to `merge`
     tolerance: float = 0.0
+    counted: bool = False
     peak: int = 0
 
     def sketch(self, parameter: torch.Tensor, gradient: torch.Tensor, factor: float) -> None:
@@ -69,6 +70,10 @@ def judge(parts: Sequence[Sample], together: Sample | None, known: Verdict | Non
         merge.learn([part.values[index] for part in parts], value, shares, tolerance, earlier[index] if earlier else {})
         for index, value in enumerate(together.values)
     ]
+    averaged = any("mean" in names and "sum" not in names for its in rules for names in its.values())
+    if averaged and together.counted and not terms:
+        # With no graph to read the count from, a mean over tokens passes for one over samples on equal lengths.
+        raise RunWhole("a result is a mean over a count that can differ between slices")
     return Verdict(is_sum, rules)
 
 

@@ -44,6 +44,7 @@ class Watcher(OperatorMode):
         super().__init__()
         self.rows, self.dim, self.in_model = rows, dim, in_model
         self.sources = {storage_id(tensor): Source.ROWS for tensor in samples}
+        self.counted = False  # something was averaged over a count that depends on the data
         self.tolerance = 1e-4  # for comparing results, from the lowest precision that was used
 
     def source(self, tensor: torch.Tensor) -> Source:
@@ -59,6 +60,7 @@ class Watcher(OperatorMode):
             self.tolerance = max(self.tolerance, _TOLERANCES.get(output.dtype, tf32))
         if outputs and not in_backward():
             inputs = tensors_in(list(named.values()))
+            self.counted |= _counts(name, named) or (name == "div" and self.source(inputs[-1]) > Source.ROWS)
             source = self._source_of(name, named, inputs, outputs[0], is_random(operator))
             for output in outputs:
                 self.sources[storage_id(output)] = source
@@ -101,6 +103,12 @@ class Watcher(OperatorMode):
                 return Source.MIXED
         every_pair = name in ("mm", "_cdist_forward", "_euclidean_dist") and min(sources) == Source.ROWS
         return Source.MIXED if every_pair and inputs[0].ndim == 2 and not self.in_model() else Source.ROWS
+
+
+def _counts(name: str, named: dict[str, Any]) -> bool:
+    if name == "index":
+        return any(index is not None and index.dtype == torch.bool for index in named["indices"])
+    return name in ("masked_select", "nonzero") or (name.startswith("nll_loss") and named.get("reduction") == 1)
 
 
 def _pinned(operator: Any, name: str, named: dict[str, Any]) -> Any:

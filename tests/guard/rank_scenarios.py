@@ -1,0 +1,291 @@
+"""What each process of test_several_ranks.py runs."""
+
+import contextlib
+import logging
+import pickle
+import random
+import sys
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from parts import FailAt, Net, batches, error, nothing, token_loss
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.nn.functional import all_reduce
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+from torch.nn.parallel import DistributedDataParallel
+
+from oomguard import LadderExhausted, oomguard
+from oomguard.testing import inject_oom, limit_memory
+
+FORMS = ("decorator", "no source", "attempts", "with", "whole loop")
+
+
+class SyncedNorm(nn.Module):
+    """What SyncBatchNorm does, which itself runs only on a GPU: collectives in forward and backward, and buffers."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.scale = nn.Parameter(torch.ones(width))
+        self.register_buffer("running", torch.zeros(width))
+
+    def forward(self, x):
+        mean = all_reduce(x.mean((0, 1))) / dist.get_world_size()
+        self.running.lerp_(mean.detach(), 0.1)
+        return (x - mean) * self.scale
+
+
+def build(variant, width):
+    model = Net(width=width)
+    if variant == "buffers":
+        model.register_buffer("table", torch.full((3,), float(dist.get_rank())))
+    if variant == "synced norm":
+        model.blocks[1].norm = SyncedNorm(width)
+    if variant == "unused":
+        model.spare = nn.Linear(2, 2)
+    if variant == "fsdp":
+        for module in (*model.blocks, model):
+            fully_shard(module, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
+        return model
+    options = {"unused": "find_unused_parameters", "views": "gradient_as_bucket_view", "static": "static_graph"}
+    ddp = DistributedDataParallel(model, bucket_cap_mb=0.005, **{options[variant]: True} if variant in options else {})
+    if variant == "comm hook":
+        ddp.register_comm_hook(None, allreduce_hook)
+    return ddp
+
+
+def flat(model):
+    values = [p.full_tensor() if hasattr(p, "full_tensor") else p for p in model.state_dict().values()]
+    return torch.cat([value.detach().double().flatten() for value in values])
+
+
+def train(form, variant, context, steps=4, rows=11, time=16, width=16, adam=False, **options):
+    model, guard, losses = build(variant, width), oomguard(**options), []
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.2 / steps, momentum=0.5)
+    optimizer = torch.optim.AdamW(model.parameters()) if adam else optimizer
+    data, start = batches(4, rows, time, seed=dist.get_rank()) * (steps // 4), flat(model)
+    window, gathers = 2 if variant in ("window", "views") else 1, variant == "gather"
+
+    def syncing(index):
+        return nothing() if (index + 1) % window == 0 else model.no_sync()
+
+    def gather(loss):
+        everyone = [torch.empty_like(loss) for _ in range(dist.get_world_size())]
+        if gathers:
+            dist.all_gather(everyone, loss.detach())
+        return torch.stack(everyone).mean().item() if gathers else loss.item()
+
+    def update(index):
+        if (index + 1) % window == 0:
+            optimizer.step()
+            optimizer.zero_grad(set_to_none=variant != "views")
+
+    def step(x, y, index):
+        with syncing(index):
+            loss = token_loss(model(x), y)
+            losses.append(gather(loss))
+            loss.backward()
+        update(index)
+
+    def attempts(x, y, index):
+        with syncing(index):
+            for attempt in guard.attempts(x, y):
+                with attempt as (xs, ys):
+                    loss = token_loss(model(xs), ys)
+                    everyone = gather(loss)
+                    loss.backward()
+                    loss = attempt.merge(loss)
+        losses.append(everyone if gathers else loss.item())
+        update(index)
+
+    def opaque(x, y, index):
+        with syncing(index):
+            loss = token_loss(model(x), y)
+            everyone = gather(loss)
+            loss.backward()
+        losses.append(everyone)
+        update(index)
+
+    def block(*batch):
+        with guard:
+            step(*batch)
+
+    def loop():
+        for index, (x, y) in enumerate(data):
+            with syncing(index):
+                loss = token_loss(model(x), y)
+                losses.append(gather(loss))
+                loss.backward()
+            update(index)
+
+    run = {
+        "decorator": guard(step),
+        "no source": guard(lambda *batch: opaque(*batch)),
+        "attempts": attempts,
+        "with": block,
+    }
+    before = dist.group.WORLD._get_sequence_number_for_group()
+    with context:
+        for index, batch in enumerate(data if form != "whole loop" else []):
+            run.get(form, step)(*batch, index)
+        if form == "whole loop":
+            guard(loop)()
+    collectives = dist.group.WORLD._get_sequence_number_for_group() - before
+    events, plan = guard.events, guard.plan
+    guard.close()
+    views = getattr(model, "gradient_as_bucket_view", None)
+    moved = flat(model) - start
+    return {
+        "moved": moved,
+        "losses": losses,
+        "collectives": collectives,
+        "failures": events,
+        "plan": plan,
+        "views": views,
+    }
+
+
+def scenario(form, variant, disturb, on=(1,), **options):
+    """`disturb` makes a context from the undisturbed run's peak."""
+    with limit_memory("1GiB") as memory:
+        undisturbed = train("plain", variant, nothing(), **{k: v for k, v in options.items() if k != "ladder"})
+    outcome = train(form, variant, disturb(memory.peak) if dist.get_rank() in on else nothing(), **options)
+    names = {"moved": "undisturbed", "losses": "undisturbed losses", "collectives": "undisturbed collectives"}
+    return {**outcome, **{name: undisturbed[key] for key, name in names.items()}}
+
+
+def injected(**where):
+    return lambda _: inject_oom(**where)
+
+
+def limited(share):
+    return lambda peak: limit_memory(int(peak * share))
+
+
+def failing_at(*points):
+    return lambda _: FailAt(points)
+
+
+def forms():
+    for form in FORMS:
+        for phase in ("forward", "backward", "optimizer"):
+            for step in (0, 3) if form == "decorator" else (2,):
+                yield f"{form}, {phase}, step {step}", scenario(form, None, injected(step=step, phase=phase))
+        yield f"{form}, byte limit", scenario(form, None, limited(0.5), ladder="exact", time=64)
+        yield f"{form}, gather", scenario(form, "gather", limited(0.6), ladder="exact", time=64)
+
+
+def variants():
+    for variant in (None, "window", "views", "buffers", "unused", "comm hook", "static", "synced norm", "gather"):
+        # Spread over the operators of the first three steps, so that many fall in the middle of backward.
+        for point in (12, 50, 125, 190):
+            yield f"{variant}, operator {point}", scenario("decorator", variant, failing_at(point))
+        yield f"{variant}, byte limit", scenario("decorator", variant, limited(0.6), ladder="exact", time=64)
+
+
+def the_rest():
+    yield "fsdp", scenario("decorator", "fsdp", limited(0.6), time=64)
+    yield "fsdp, one sample", scenario("decorator", "fsdp", limited(0.75), rows=1, time=512)
+    yield "fsdp, backward", scenario("attempts", "fsdp", injected(step=1, phase="backward"), on=(0,))
+    tight = {"rows": 1, "time": 2, "width": 128, "adam": True, "steps": 8}
+    yield "bucket views", scenario("decorator", None, lambda _: limit_memory(int(4.6 * weight_bytes())), **tight)
+    for rung in ("8bit", "paged"):
+        yield (
+            rung,
+            scenario("decorator", "views", lambda _: limit_memory(int(3.7 * weight_bytes())), ladder=[rung], **tight),
+        )
+    yield "log", logged()
+    yield "unsupported", unsupported()
+
+
+def three_ranks():
+    yield "two of three", scenario("decorator", "window", injected(above=3), on=(0, 2))
+    yield "all, each its own way", scenario("attempts", None, injected(above=2 + 2 * dist.get_rank()), on=(0, 1, 2))
+    points = random.Random(dist.get_rank()).sample(range(12_000), 15)
+    small = {"steps": 200, "rows": 3, "time": 2, "width": 4}
+    yield "random schedule", scenario("decorator", "gather", failing_at(*points), on=(0, 1, 2), **small)
+
+
+def weight_bytes():
+    return sum(p.nbytes for p in Net(width=128).parameters())
+
+
+def logged():
+    lines, handler = [], logging.Handler()
+    handler.emit = lambda record: lines.append(record.getMessage())
+    logging.getLogger("oomguard").addHandler(handler)
+    train("decorator", None, inject_oom(above=6) if dist.get_rank() else nothing())
+    logging.getLogger("oomguard").removeHandler(handler)
+    return lines
+
+
+def unsupported():
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    model = parallelize_module(nn.Sequential(nn.Linear(8, 8)), mesh, {"0": ColwiseParallel()})
+    step = oomguard(lambda x: model(x).sum().backward())
+    step(torch.ones(4, 8))
+    with pytest.raises(torch.OutOfMemoryError) as caught, FailAt([0]) as failing:
+        step(torch.ones(4, 8))
+    return type(caught.value), failing.seen, [event.message for event in step.guard.events]
+
+
+def check_views(outcomes):
+    assert all(outcome["views"] and outcome["plan"].exact for outcome in outcomes)
+    assert torch.equal(outcomes[0]["moved"], outcomes[1]["moved"])
+    assert error(outcomes[0]["moved"], outcomes[0]["undisturbed"]) < 1e-5
+
+
+def check_state_rung(outcomes):
+    assert outcomes[0]["plan"].rungs == outcomes[1]["plan"].rungs in [("8bit",), ("paged",)]
+    assert torch.equal(outcomes[0]["moved"], outcomes[1]["moved"])
+    assert error(outcomes[0]["moved"], outcomes[0]["undisturbed"]) < 0.1
+
+
+def check_log(lines):
+    assert lines[1] == [] and len(lines[0]) == 1 and "rank 1, step 0: out of memory" in lines[0][0]
+
+
+def check_unsupported(outcomes):
+    message = "tensor parallelism is not supported: an out-of-memory error will not be retried"
+    assert outcomes == [(torch.OutOfMemoryError, 1, [message])] * 2
+
+
+CHECKS = {
+    "bucket views": check_views,
+    "8bit": check_state_rung,
+    "paged": check_state_rung,
+    "log": check_log,
+    "unsupported": check_unsupported,
+}
+
+
+def fatal(failing):
+    try:
+        train("decorator", None, inject_oom(step=2, above=0) if dist.get_rank() == failing else nothing())
+    except LadderExhausted as stopped:
+        yield "error", str(stopped)
+
+
+def main(folder, ranks, group, rank):
+    store = dist.FileStore(f"{folder}/store", int(ranks))
+    dist.init_process_group("gloo", store=store, rank=int(rank), world_size=int(ranks), timeout=timedelta(seconds=30))
+    logging.getLogger("oomguard").addHandler(logging.NullHandler())
+    scenarios = {"forms": forms, "variants": variants, "the rest": the_rest, "three": three_ranks}.get(
+        group, lambda: fatal(int(group[-1]))
+    )
+    results = {}
+    for name, outcome in scenarios():
+        results[name] = outcome
+        print("done:", name, file=sys.stderr)
+    Path(folder, f"{rank}.pickle").write_bytes(pickle.dumps(results))
+    with contextlib.suppress(RuntimeError):
+        dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
