@@ -166,9 +166,7 @@ def main():
     parser.add_argument("--plot", help="where to write the plot")
     arguments = parser.parse_args()
     logging.getLogger("oomguard").setLevel(logging.ERROR)
-    print(
-        "| Workload | Limit | Unguarded | Best fixed | oomguard's plan | Failed attempts | oomguard | accelerate | toma |"
-    )
+    print("| Workload | Limit | Unguarded | Best fixed | Guard's plan | Failures | oomguard | accelerate | toma |")
     print("|" + " --- |" * 9)
     results = {}
     for name in [arguments.only] if arguments.only else WORKLOADS:

@@ -7,7 +7,7 @@ import inspect
 import logging
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import FrameType, TracebackType
 from typing import Any, TypeVar, cast
@@ -176,7 +176,7 @@ class Guard:
 
         return run
 
-    def _each_in_place(self, site: Site, generator: Any) -> Iterator[Any]:
+    def _each_in_place(self, site: Site, generator: Any) -> Generator[Any, None, Any]:
         site.in_place = "a generator can't be run again"
         while True:
             with self._stepping(site, may_hold_loop=True):
@@ -198,7 +198,7 @@ class Guard:
             try:
                 yield step
             except Exception as error:
-                step.give_up_in_place(error)
+                step.recovery.give_up_in_place(error)
         if running:
             running[-1].commit(needs_net=False)
         step.finish()

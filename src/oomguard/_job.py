@@ -108,7 +108,7 @@ class Job:
 def instances_of(base: type) -> list[Any]:
     kinds, pending = {base}, [base]
     while pending:
-        subclasses = set(type.__subclasses__(pending.pop())) - kinds
+        subclasses: set[type] = set(type.__subclasses__(pending.pop())) - kinds
         kinds |= subclasses
         pending += subclasses
     return [thing for thing in gc.get_objects() if type(thing) in kinds]

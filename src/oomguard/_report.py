@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import logging
 import sys
 from collections import deque
@@ -135,7 +136,5 @@ def _permanent(training: Training, flags: set[str] | None) -> list[str]:
 
 def _value_on_command_line(name: str, default: int) -> int:
     words = [word for argument in sys.argv for word in argument.split("=", 1)]
-    values = [
-        value for key, value in zip(words, words[1:], strict=False) if key.replace("-", "_") == name.replace("-", "_")
-    ]
+    values = [value for key, value in itertools.pairwise(words) if key.replace("-", "_") == name.replace("-", "_")]
     return int(values[-1]) if values and values[-1].isdigit() else default

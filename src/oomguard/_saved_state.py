@@ -88,7 +88,7 @@ class Hint:
             tuner = site.tuners.add(current.shape)
             tuner.current, tuner.failures = replace(current, setting=setting), failures if same else []
         if shapes:
-            self.planner.postpone_probe()
+            self.planner.pace.postpone_probe()
 
     def apply_to_models(self) -> None:
         planner, job = self.planner, self.planner.job

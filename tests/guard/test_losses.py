@@ -57,16 +57,28 @@ LOSSES = {
     "mse": (lambda out, y: F.mse_loss(out, torch.ones_like(out)) / 4, "repeat", False),
     "two means": (lambda out, y: out.square().mean() + 0.1 * out[:, 0].abs().mean(), "repeat", False),
     "mean of sample means": (lambda out, y: out.square().mean((1, 2)).mean(), "repeat", False),
-    "kl batchmean": (lambda out, y: F.kl_div(out.log_softmax(-1), out.new_full(out.shape, 0.2), reduction="batchmean"), "repeat", False),
+    "kl batchmean": (
+        lambda out, y: F.kl_div(out.log_softmax(-1), out.new_full(out.shape, 0.2), reduction="batchmean"),
+        "repeat",
+        False,
+    ),
     "sum": (lambda out, y: token_loss(out, y, reduction="sum"), "repeat", True),
     "sum over a constant": (lambda out, y: token_loss(out, y, reduction="sum") / 66, "repeat", True),
     "token mean": (token_loss, "repeat", True),
     "label smoothing": (lambda out, y: token_loss(out, y, label_smoothing=0.1), "repeat", True),
     "class weights": (lambda out, y: token_loss(out, y, weight=CLASS_WEIGHTS), "repeat", True),
     "masked mean": (lambda out, y: (per_token(out, y) * (y >= 0)).sum() / (y >= 0).sum(), "repeat", True),
-    "masked mean, epsilon": (lambda out, y: (per_token(out, y) * (y >= 0)).sum() / ((y >= 0).sum() + 1e-8), "repeat", True),
+    "masked mean, epsilon": (
+        lambda out, y: (per_token(out, y) * (y >= 0)).sum() / ((y >= 0).sum() + 1e-8),
+        "repeat",
+        True,
+    ),
     "selected mean": (lambda out, y: per_token(out, y)[y >= 0].mean(), "repeat", True),
-    "masked mean, clamped": (lambda out, y: (per_token(out, y) * (y >= 0)).sum() / (y >= 0).sum().clamp(min=1), "split", True),
+    "masked mean, clamped": (
+        lambda out, y: (per_token(out, y) * (y >= 0)).sum() / (y >= 0).sum().clamp(min=1),
+        "split",
+        True,
+    ),
     "token mean + sample mean": (lambda out, y: token_loss(out, y) + out[:, 0].square().mean(), "split", True),
     "mean + sum": (lambda out, y: out.square().mean() + 0.01 * out.abs().sum(), "split", True),
     "weights normalised inside": (weights_normalised_inside, "split", True),
@@ -79,7 +91,7 @@ LOSSES = {
     "mixup": (mixup, "split", True),
     "hardest samples": (hardest, "split", True),
     "one draw for the batch": (lambda out, y: out.square().mean() * random.random(), "split", True),
-}  # fmt: skip
+}
 
 
 def padded_batches():

@@ -537,5 +537,5 @@ def test_evaluation_has_a_plan_of_its_own_and_no_inexact_rung():
         assert guard.plan.micro_batch
         evaluate(torch.ones(4, 3, 32, 32))
         assert guard.plan.rungs == ()
-        with pytest.raises(LadderExhausted, match="resolution: skipped: .*doesn't train"):
+        with pytest.raises(LadderExhausted, match=r"resolution: skipped: .*doesn't train"):
             evaluate(torch.ones(1, 3, 96, 96))

@@ -100,7 +100,7 @@ def saved(node: Node, name: str) -> Any:
 def saved_number(node: Node, name: str) -> float:
     value = saved(node, name)
     # A Python number comes back as a tensor that `float` can't read while a dispatch mode is on.
-    return float(value.tolist() if isinstance(value, torch.Tensor) and not value.ndim else value)
+    return float(value.tolist() if getattr(value, "ndim", None) == 0 else value)
 
 
 def input_shape(node: Node) -> tuple[int, ...]:
@@ -126,7 +126,7 @@ def _slot_names(kind: type) -> list[str]:
 
 def repack_saved(node: Node, pack: Callable[[torch.Tensor], Any], unpack: Callable[[Any], torch.Tensor]) -> None:
     """Apply saved-tensor hooks after the fact, so that nothing is paid until memory runs out."""
-    for name in _slot_names(type(node)):  # type: ignore[arg-type]
+    for name in _slot_names(type(node)):
         try:
             slots = getattr(node, name)
         except RuntimeError:

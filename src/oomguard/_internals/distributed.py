@@ -41,7 +41,7 @@ def announce_collectives(announce: Callable[[], None]) -> list[Undo]:
 
 def side_channel(name: str) -> Any:
     """The key-value store that the ranks met through. Using it is not a collective."""
-    return dist.PrefixStore(name, dist.distributed_c10d._get_default_store())
+    return torch._C._distributed_c10d.PrefixStore(name, dist.distributed_c10d._get_default_store())
 
 
 def break_connections() -> None:
@@ -49,7 +49,7 @@ def break_connections() -> None:
     for group in list(dist.distributed_c10d._world.pg_map):
         with contextlib.suppress(Exception):
             if "nccl" in dist.get_backend(group):
-                group._get_backend(torch.device("cuda")).abort()  # type: ignore[attr-defined]
+                group._get_backend(torch.device("cuda")).abort()
         with contextlib.suppress(Exception):
             # gloo has no abort, but closes all its connections when a receive times out.
             gloo: Any = group._get_backend(torch.device("cpu"))

@@ -62,8 +62,10 @@ def _divert(module: nn.Module, slot: str, around: Around, depth: int) -> Undo:
     reference = weakref.ref(diverted)  # so that an undo doesn't keep a deleted model alive
 
     def undo() -> None:
-        if (alive := reference()) is not None and alive.layers.pop(depth, None) and not alive.layers:
-            alive.remove()
+        if (alive := reference()) is not None and depth in alive.layers:
+            del alive.layers[depth]
+            if not alive.layers:
+                alive.remove()
 
     return undo
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -59,7 +60,7 @@ class LeakWatch:
     def growth(self, capacity: int) -> int:
         """Bytes per step, or 0."""
         starts = list(self.starts)[-len(self.starts) + 1 :]  # the first step makes the optimizer's state
-        rises = sorted(after - before for before, after in zip(starts, starts[1:], strict=False))
+        rises = sorted(after - before for before, after in itertools.pairwise(starts))
         steady = len(rises) >= 3 and sum(rise > 0 for rise in rises) >= 0.8 * len(rises)
         typical = rises[len(rises) // 2] if steady else 0
         return typical if typical > capacity / 100_000 else 0

@@ -101,7 +101,7 @@ class Checkpoint(Rung):
             return call(*args, **kwargs)
         if block.layers is None:
             return self._run(index, [module], call, args, kwargs)
-        layers, (value, *_), done = list(module), (*args, *kwargs.values()), 0
+        layers, value, done = list(module), args[0] if args else kwargs["input"], 0
         for index, block in blocks:
             assert block.layers is not None
             if index < self.count:

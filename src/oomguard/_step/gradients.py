@@ -142,7 +142,7 @@ class Accumulator:
         try:
             run_diverted(backward, self.skipped, lambda *_: None, unseen=False)
         finally:
-            self.sums = {p: gradient for p in self.parameters if (gradient := p.grad) is not None}
+            self.sums = {p: total for p in self.parameters if (total := p.grad) is not None}
             for parameter in self.sums:
                 parameter.grad = None
 

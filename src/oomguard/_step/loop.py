@@ -11,13 +11,14 @@ import torch
 
 from oomguard._internals.dispatch import version
 from oomguard._memory.errors import classify
-from oomguard._step.attempts import Attempt, Probe, Slice, Slices, Whole
+from oomguard._step.attempts import Attempt, Whole
 from oomguard._step.batch import Batch, Part
 from oomguard._step.gradients import Ledger
 from oomguard._step.images import CannotShrink, shrink
+from oomguard._step.repeats import Probe, Slice, Slices
 from oomguard._step.rollback import Buffers, RandomState
-from oomguard._step.signals import CollectiveAhead, ProbeAgain, RunWhole
-from oomguard._step.step import StartAgain, Step
+from oomguard._step.signals import CollectiveAhead, ProbeAgain, RunWhole, StartAgain
+from oomguard._step.step import Step
 from oomguard._step.verdict import Sample, judge
 from oomguard._tuner import Shape
 
@@ -130,7 +131,7 @@ class Loop:
                 yield from self._run(Slice(self.step, part.value, self.ledger, slices, index, batch.value))
                 del self._touched[len(self.job.models.known) + 1 :]  # the first copies are the ones to go back to
         finally:
-            self.step.protect(slices.accumulator.discard)  # nothing is left in it once the last slice is done
+            self.step.recovery.protect(slices.accumulator.discard)  # nothing is left in it once the last slice is done
         self.site.sliced_since_probe += 1
         self.site.doubts = 0
 
@@ -157,7 +158,7 @@ class Loop:
         try:
             if self.job.mixing:
                 raise RunWhole(self.job.mixing)
-            verdict = step.protect(lambda: judge(parts, together, site.verdicts.get(samples[-1].fingerprint)))
+            verdict = step.recovery.protect(lambda: judge(parts, together, site.verdicts.get(samples[-1].fingerprint)))
         except RunWhole as refusal:
             if refusal.lasting or self._probes >= _PROBES_PER_STEP:
                 self._run_whole(refusal)
@@ -167,7 +168,7 @@ class Loop:
         site.verdicts.update(dict.fromkeys([*self._wanted, *(sample.fingerprint for sample in samples)], verdict))
         self._wanted, site.sliced_since_probe = [], 0
         largest = together if together and planned >= group.rows else parts[0]
-        step.setting = step.planner.after_probe(site, step.shape, step.setting, largest.peak // largest.rows)
+        step.setting = step.planner.pace.after_probe(site, step.shape, step.setting, largest.peak // largest.rows)
 
     def _sample(self, part: Part, model_passes: int) -> Generator[Attempt, None, Sample]:
         self._roll_back()
@@ -181,7 +182,7 @@ class Loop:
         assert outcome is not None
         attempt.outcome = StartAgain()  # the caller's variable keeps the attempt, which mustn't keep the error
         if attempt.committed:
-            step.give_up_in_place(outcome)
+            step.recovery.give_up_in_place(outcome)
         self._roll_back(outcome)
         step.attempt = attempt
         try:
@@ -204,7 +205,7 @@ class Loop:
             self._last_oom = oom.text
             if isinstance(attempt, Probe):  # it was smaller than the planned slices
                 step.setting = step.setting.sliced(step.shape, min(attempt.rows, step.setting.rows or attempt.rows))
-            step.recover(outcome, step.situation(outcome, half_reduced=self.ledger.sent))
+            step.recovery.recover(outcome, step.recovery.situation(outcome, half_reduced=self.ledger.sent))
             step.scale_is_untried |= step.setting.scale != attempt.setting.scale
         elif isinstance(outcome, StartAgain):
             step.scale_is_untried = True
@@ -213,7 +214,7 @@ class Loop:
         else:
             error = torch.OutOfMemoryError(self._last_oom)
             reject = functools.partial(step.planner.reject_scale, said=_brief(outcome))
-            step.recover(error, replace(step.situation(error), phase="forward"), reject)
+            step.recovery.recover(error, replace(step.recovery.situation(error), phase="forward"), reject)
 
     def _run_whole(self, refusal: RunWhole) -> None:
         self._whole_this_time = True
@@ -225,7 +226,7 @@ class Loop:
     def _roll_back(self, cause: BaseException | None = None) -> None:
         self._random.restore()
         while self._touched:
-            self.step.restore_buffers(self._touched.pop())
+            self.step.recovery.restore_buffers(self._touched.pop())
         self.step.trained = False
         for index, tensor in enumerate(self.batch.tensors):
             if version(tensor) == self._versions[index]:
@@ -233,7 +234,7 @@ class Loop:
             self.site.changes_batch = True
             if self._backup is None:
                 text = "The step changed its batch in place and then ran out of memory, so it can't be run again."
-                self.step.give_up(cause or RuntimeError(text), text + " Change a copy of the batch instead.")
+                self.step.recovery.give_up(cause or RuntimeError(text), text + " Change a copy of the batch instead.")
             with torch.no_grad():
                 tensor.copy_(self._backup[index])
         self._versions = [version(tensor) for tensor in self.batch.tensors]
@@ -262,12 +263,12 @@ class Loop:
     def _shrunk(self, scale: float) -> Any:
         options, value = self.job.options, self.batch.fresh()
         if options.resize is not None:
-            return self.step.protect(lambda: options.resize(value, scale))
+            return self.step.recovery.protect(functools.partial(options.resize, value, scale))
         # Names tell a mask from an image, and boxes from other numbers.
         several = type(self.batch.value) is tuple
         pairs = zip(self.batch.value, value, strict=True) if several else [(self.batch.value, value)]
         named = [{self.step.names.get(id(original), ""): fresh} for original, fresh in pairs]
-        result = self.step.protect(lambda: shrink(named, scale, self.job.models.all(), options.batch_dim))
+        result = self.step.recovery.protect(lambda: shrink(named, scale, self.job.models.all(), options.batch_dim))
         values = [item for entry in result for item in entry.values()]
         return tuple(values) if several else values[0]
 

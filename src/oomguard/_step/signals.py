@@ -17,3 +17,7 @@ class ProbeAgain(BaseException):
 
 class CollectiveAhead(BaseException):
     """Code that would be sliced or recomputed is about to talk to other ranks, which it must do only once."""
+
+
+class StartAgain(BaseException):
+    """The plan has changed in a way that takes a new attempt."""

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -108,7 +108,7 @@ class Splitter:
             return call(*args, **kwargs)
 
     def _fit(self, module: nn.Module, call: Call, args: Any, kwargs: Any) -> tuple[Batch, Fit] | None:
-        leaves, paths, _ = flatten((args, kwargs))
+        leaves = flatten((args, kwargs))[0]
         if any(map(merge.is_cache, leaves)):
             return None
         known = self.fits.setdefault(module, {})

@@ -24,24 +24,26 @@ def flatten(value: Any, is_leaf: Callable[[Any], bool] | None = None) -> tuple[l
     leaves: list[Any] = []
     paths: list[Path] = []
 
-    def visit(node: Any, path: Path) -> _Build:
-        opened = None if isinstance(node, torch.Tensor) or (is_leaf and path and is_leaf(node)) else _open(node)
-        if opened is None:
-            leaves.append(node)
-            paths.append(path)
-            return next
-        items, make = opened
-        builders = [visit(child, (*path, key)) for key, child in items]
-        return lambda source: make([build(source) for build in builders])
-
-    try:
-        root = visit(value, ())
-    finally:
-        del visit  # it refers to itself, and that cycle would keep the tensors until the next collection
+    root = _visit(value, (), is_leaf, leaves, paths)
     return leaves, paths, lambda new: root(iter(new))
 
 
+def _visit(
+    node: Any, path: Path, is_leaf: Callable[[Any], bool] | None, leaves: list[Any], paths: list[Path]
+) -> _Build:
+    opened = None if isinstance(node, torch.Tensor) or (is_leaf and path and is_leaf(node)) else _open(node)
+    if opened is None:
+        leaves.append(node)
+        paths.append(path)
+        return next
+    items, make = opened
+    builders = [_visit(child, (*path, key), is_leaf, leaves, paths) for key, child in items]
+    return lambda source: make([build(source) for build in builders])
+
+
 def tensors_of(value: Any) -> list[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        return [value]
     return [leaf for leaf in flatten(value)[0] if isinstance(leaf, torch.Tensor)]
 
 

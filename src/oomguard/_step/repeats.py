@@ -1,0 +1,265 @@
+"""Attempts that repeat the block: on a few samples as a probe, and on each slice."""
+
+from __future__ import annotations
+
+import math
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import nn
+
+from oomguard._internals.autograd import Backward, is_scalar, node_number, walk
+from oomguard._internals.dispatch import version
+from oomguard._internals.modules import eagerly
+from oomguard._step import merge
+from oomguard._step.attempts import Attempt
+from oomguard._step.gradients import Accumulator, Ledger, leaves_of, run_diverted
+from oomguard._step.normaliser import Term, check_shared_normaliser, kind_of, terms_of
+from oomguard._step.rollback import host_random_state
+from oomguard._step.signals import ProbeAgain, RunWhole
+from oomguard._step.step import Step
+from oomguard._step.tree import map_tensors, tensors_of
+from oomguard._step.verdict import Sample, Verdict
+from oomguard._step.watcher import Source, Watcher
+
+_VIEWS = {"View", "UnsafeView", "ReshapeAlias", "Clone", "Squeeze", "Unsqueeze", "Slice", "Alias", "Expand", "ToCopy"}
+
+
+class Repeated(Attempt):
+    repeats = True
+
+    def __init__(self, step: Step, make_value: Any, rows: int, ledger: Ledger) -> None:
+        super().__init__(step, make_value, rows, ledger)
+        self.fingerprint: Any = None
+        self.terms: list[Term] | None = None
+        self.values: list[Any] = []
+        self.ran_backward = False
+        self._checks_loss = step.job.options.reduction == "auto"
+        self._random: Any = None
+        self._in_loss: set[int] = set()
+
+    def _start(self, scope: ExitStack, value: Any) -> None:
+        torch.clear_autocast_cache()  # a cached weight's graph would be shared with the last attempt
+        self._random = host_random_state()
+
+    def _read_loss(self, backward: Backward) -> None:
+        if self._step.site.opaque:
+            raise RunWhole(self._step.site.opaque)
+        if self.ran_backward or backward.retain_graph:
+            raise RunWhole("the step has several backward passes")
+        if self.values:
+            raise RunWhole("attempt.merge() is called before backward()")
+        self.ran_backward = True
+        if not self._checks_loss:
+            return
+        if len(backward.roots) != 1 or not torch.is_tensor(backward.outputs[0]) or backward.outputs[0].numel() != 1:
+            raise RunWhole("backward() is not called on one scalar loss")
+        if host_random_state() != self._random:
+            raise RunWhole("the step draws from Python's or NumPy's random numbers, perhaps once for the batch")
+        self.terms = terms_of(backward.roots[0], abs(float(backward.gradients[0])))
+        self._in_loss = set(map(node_number, walk(backward.roots, skip=lambda node: not is_scalar(node))))
+        inside = self._step.model_nodes
+        own = walk(backward.roots, skip=lambda node: any(node_number(node) in span for span in inside))
+        self.fingerprint = len(self.terms), frozenset(map(kind_of, own)) - _VIEWS
+
+    def _without_graph(self, value: Any) -> Any:
+        def keep(tensor: torch.Tensor) -> torch.Tensor:
+            if tensor.grad_fn is None:
+                return tensor
+            # A scalar that still requires a gradient is known for the loss, or for one of its terms.
+            is_loss = node_number(tensor.grad_fn) in self._in_loss
+            # The copy lets go of the unreduced losses, whose storage `mse_loss` returns its mean in.
+            return tensor.detach() if tensor.ndim else tensor.detach().clone().requires_grad_(is_loss)
+
+        return map_tensors(keep, value)
+
+
+class Probe(Repeated):
+    def __init__(self, step: Step, make_value: Any, rows: int, ledger: Ledger, model_passes: int) -> None:
+        super().__init__(step, lambda: _copied(make_value()), rows, ledger)
+        self.model_passes, self.model_rows = model_passes, 0
+        self.sample = Sample(rows)
+
+    def merge(self, value: Any) -> Any:
+        self.values.append(self._without_graph(value))
+        return value
+
+    def backward(self, backward: Backward) -> None:
+        self._read_loss(backward)
+        step, loss = self._step, backward.outputs[0]
+        if self._watcher.source(loss) == Source.MIXED:
+            raise RunWhole("the loss takes a statistic or a random choice over the batch")
+        if self._reaches_older_graph(backward):
+            step.site.in_place = "the loss depends on a graph that was built before the step"
+            raise RunWhole(step.site.in_place)
+        step.job.models.note_parameters(leaves_of(backward))
+        # A loss scaled for the whole batch could overflow half precision on one sample.
+        factor = max(1.0, abs(float(loss.detach().nan_to_num())) / 256)
+        run_diverted(
+            backward.scaled(1 / factor),
+            step.job.models.parameters(),
+            lambda parameter, gradient: self.sample.sketch(parameter, gradient, factor),
+            unseen=bool(step.replicas.armed),
+        )
+
+    def _start(self, scope: ExitStack, value: Any) -> None:
+        super()._start(scope, value)
+        job = self._step.job
+        self._tensors = [(tensor, version(tensor)) for tensor in tensors_of(value)]
+        samples = [tensor for tensor, _ in self._tensors if self.rows in tensor.shape[: job.options.batch_dim + 1]]
+        self._watcher = Watcher(self.rows, samples, job.options.batch_dim, lambda: job.models.inside)
+        self._before = job.device.allocated() or 0
+        job.device.reset_peak()
+        scope.enter_context(eagerly())
+        scope.enter_context(self._watcher)
+
+    def _finish(self) -> None:
+        step = self._step
+        step.site.changes_batch |= any(version(tensor) != before for tensor, before in self._tensors)
+        if not self.ran_backward and host_random_state() != self._random:
+            raise RunWhole("the step draws from Python's or NumPy's random numbers, perhaps once for the batch")
+        results = [] if self.ran_backward else tensors_of(self.values)
+        if any(tensor.ndim and self._watcher.source(tensor) == Source.MIXED for tensor in results):
+            raise RunWhole("the results take a statistic or a random choice over the batch")
+        sample = self.sample
+        sample.terms, sample.fingerprint, sample.values = self.terms, self.fingerprint, self.values
+        sample.tolerance, sample.counted = self._watcher.tolerance, self._watcher.counted
+        sample.peak = max(0, (step.job.device.peak() or 0) - self._before)
+
+    def _is_answerable(self, error: BaseException) -> bool:
+        # An error on a few rows shows only that the step can't be sliced. A real one will come again.
+        return super()._is_answerable(error) or (isinstance(error, Exception) and not getattr(error, "final", False))
+
+
+class Slices:
+    """What the slices of one batch share."""
+
+    def __init__(self, step: Step, ledger: Ledger, rows: list[int]) -> None:
+        self.rows = rows
+        self.accumulator = Accumulator(step.job.device, ledger)
+        self.verdict: Verdict | None = None
+        self.counts: list[float] = []
+        self.divisor = 0.0  # by which the gradients so far are weighted
+        self.reference: list[Term] | None = None
+        self.values: list[list[Any]] = []  # by slice
+
+    def shares(self) -> merge.Shares:
+        counts = self.counts or self.rows
+        is_sum = self.verdict is not None and self.verdict.is_sum
+        return merge.Shares(self.rows, [1.0 if is_sum else count / sum(counts) for count in counts])
+
+
+class Slice(Repeated):
+    def __init__(self, step: Step, make_value: Any, ledger: Ledger, slices: Slices, index: int, whole: Any) -> None:
+        copying = step.site.changes_batch
+        super().__init__(step, lambda: _copied(make_value()) if copying else make_value(), slices.rows[index], ledger)
+        self._slices, self._index, self._whole = slices, index, whole
+        self._is_last = index == len(slices.rows) - 1
+        self._micro: Any = None
+        slices.values.append(self.values)
+
+    def merge(self, value: Any) -> Any:
+        slices, position = self._slices, len(self.values)
+        if value is self._micro and self._step.job.options.split is not None:
+            return self._whole if self._is_last else value
+        self.values.append(self._without_graph(value))
+        if not self._is_last:
+            return value
+        verdict = self._verdict()
+        if any(len(values) <= position for values in slices.values) or (
+            verdict.rules and len(verdict.rules) <= position
+        ):
+            raise RunWhole("the step does different things for different samples", lasting=False)
+        rules = verdict.rules[position] if verdict.rules else None
+        pieces = [values[position] for values in slices.values]
+        with torch.no_grad():
+            merged = self._step.recovery.protect(lambda: merge.merge(pieces, slices.shares(), rules, verdict.is_sum))
+        for values in slices.values:
+            values[position] = None
+        return map_tensors(lambda tensor: tensor if isinstance(tensor, nn.Parameter) else tensor.detach(), merged)
+
+    def backward(self, backward: Backward) -> None:
+        self._read_loss(backward)
+        step, slices = self._step, self._slices
+        count = self._count(backward)
+        slices.counts.append(count)
+        if not self._verdict().is_sum:
+            # The whole count is known only at the last slice, so go by an estimate and correct what was added.
+            estimate = sum(slices.counts) * sum(slices.rows) / sum(slices.rows[: self._index + 1])
+            if self._is_last and not estimate:
+                raise RunWhole("no sample in the batch counts in the loss", lasting=False)
+            if estimate > 2 * slices.divisor or (
+                self._is_last and not math.isclose(estimate, slices.divisor, rel_tol=1e-9)
+            ):
+                slices.accumulator.rescale(slices.divisor / estimate)
+                slices.divisor = estimate
+            if not count:
+                return  # all padding: its loss is NaN, and its share is 0
+            backward = backward.scaled(count / slices.divisor)
+        if not self._checks_loss and not step.site.inspected:
+            step.site.inspected = True
+            step.job.models.note_parameters(leaves_of(backward))
+        slices.accumulator.add(backward, step.job.models.parameters(), unseen=bool(step.replicas.armed))
+
+    def _count(self, backward: Backward) -> float:
+        reduction, terms, slices = self._step.job.options.reduction, self.terms, self._slices
+        if callable(reduction):
+            count = float(reduction(self._micro))
+            if not 0 <= count < math.inf:
+                raise ValueError(f"reduction(micro) must return the slice's weight, 0 or more, not {count}.")
+            return count
+        if terms is None:
+            return float(self.rows)
+        is_sum = self._verdict().is_sum
+        if not any(term.normaliser for term in terms):
+            return 0.0
+        if not is_sum and any(term.divided_by_one for term in terms) and not float(backward.outputs[0].detach()):
+            raise RunWhole("a slice may have been all padding", lasting=False)
+        if not all(term.normaliser for term in terms):
+            raise RunWhole("the terms of the loss are normalised differently")
+        slices.reference = slices.reference or terms
+        check_shared_normaliser(terms, slices.reference, is_sum)
+        return terms[0].normaliser
+
+    def _verdict(self) -> Verdict:
+        step, slices = self._step, self._slices
+        if not self._checks_loss:
+            slices.verdict = Verdict(step.job.options.reduction == "sum", None)
+            return slices.verdict
+        verdict = step.site.verdicts.get(self.fingerprint)
+        if verdict is None:
+            raise ProbeAgain(self.fingerprint)
+        if slices.verdict is not None and slices.verdict.is_sum != verdict.is_sum:
+            raise RunWhole("the loss has different terms for different samples")
+        slices.verdict = verdict
+        return verdict
+
+    def _start(self, scope: ExitStack, value: Any) -> None:
+        super()._start(scope, value)
+        self._micro = value
+
+    def _finish(self) -> None:
+        self._micro = None
+        self._verdict()
+        if len(self._slices.counts) not in (0, self._index + 1):
+            raise RunWhole("the step does different things for different samples")
+        if not self._is_last:
+            return
+        step = self._step
+        self.committed, self.repeats = True, False
+        step.commit()
+        step.recovery.protect(self._slices.accumulator.finish)
+        if self.ran_backward:
+            sent = self._ledger.landed() if step.replicas.armed else set()
+            self._ledger.reveal_sent()
+            with step.job.models.unwatched(), step.unseen_backward():
+                step.replicas.reduce(sent)
+            step.after_backward()
+
+    def _abort(self) -> None:
+        self._slices.accumulator.discard()
+
+
+def _copied(value: Any) -> Any:
+    return map_tensors(lambda tensor: tensor if isinstance(tensor, nn.Parameter) else tensor.clone(), value)
