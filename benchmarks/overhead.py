@@ -5,10 +5,12 @@ torchrun --standalone --nproc-per-node 2 benchmarks/overhead.py  DDP
 """
 
 import argparse
+import gc
 import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 
 import torch
@@ -19,6 +21,7 @@ from workloads import DEVICE
 from oomguard import oomguard
 from oomguard.testing import limit_memory
 
+WARM_UP = 18
 IMPORT = "import torch, time; t = time.perf_counter(); from oomguard import oomguard; print(time.perf_counter() - t)"
 
 
@@ -43,12 +46,12 @@ def contenders(tensors, width, rows):
                 nn.functional.mse_loss(model(x), y).backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
+        guard._protecting()  # or it would go on protecting the updates of the unguarded step
 
     def block(*batch):
         with guard:
             step(*batch)
 
-    # The unguarded step comes right after the decorator, which leaves nothing installed.
     steps = {"decorator": oomguard(step), "unguarded": step, "attempts": attempts, "with": block}
     return steps, (torch.randn(rows, width, device=DEVICE), torch.randn(rows, width, device=DEVICE))
 
@@ -64,18 +67,24 @@ def seconds(step, batch):
 def report(tensors, rounds):
     steps, batch = contenders(tensors, *((1024, 4096) if DEVICE == "cuda" else (128, 128)))
     times = {name: [] for name in steps}
-    for _ in range(rounds + 3):
-        for name, step in steps.items():
-            times[name].append(seconds(step, batch))
+    gc.collect()
+    gc.freeze()  # or a full collection over torch's own objects lands on whichever form is running
+    for turn in range(rounds + WARM_UP):
+        for name in (
+            ("unguarded", "decorator", "attempts", "with")
+            if turn % 2
+            else ("attempts", "decorator", "unguarded", "with")
+        ):
+            times[name].append(seconds(steps[name], batch))
     peaks = {}
     for name, step in steps.items():
         with limit_memory("1024GiB") as memory:
             step(*batch), step(*batch)
         peaks[name] = memory.peak
-    base = times.pop("unguarded")[3:]
+    base = times.pop("unguarded")[WARM_UP:]
     for name, its in times.items():
-        ratio = statistics.median(t / b for t, b in zip(its[3:], base, strict=True))
-        added = statistics.median(t - b for t, b in zip(its[3:], base, strict=True))
+        ratio = statistics.median(t / b for t, b in zip(its[WARM_UP:], base, strict=True))
+        added = statistics.median(t - b for t, b in zip(its[WARM_UP:], base, strict=True))
         cells = [tensors, f"{statistics.median(base) * 1e3:.0f} ms", name, f"{ratio:.3f}x", f"{added * 1e3:.2f} ms"]
         if not dist.is_initialized() or dist.get_rank() == 0:
             print("| " + " | ".join(map(str, cells)) + f" | {peaks[name] / peaks['unguarded']:.3f}x |", flush=True)
@@ -94,7 +103,9 @@ def main():
     print("| Tensors | Unguarded step | Form | Time | Added | Peak memory |\n|" + " --- |" * 6)
     report(300, rounds)
     report(3000, rounds // 8)
-    imports = [float(subprocess.check_output([sys.executable, "-c", IMPORT])) for _ in range(5)]
+    with tempfile.TemporaryDirectory() as cache:  # of bytecode, which an installed package has
+        environment = {**os.environ, "PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": cache}
+        imports = [float(subprocess.check_output([sys.executable, "-c", IMPORT], env=environment)) for _ in range(5)]
     print(f"Importing the guard after torch: {statistics.median(imports) * 1e3:.0f} ms")
 
 

@@ -13,7 +13,7 @@ import time
 
 import torch
 from accelerate.utils import find_executable_batch_size
-from toma import toma
+from toma import simple
 from workloads import DEVICE, WORKLOADS
 
 from oomguard import oomguard
@@ -76,7 +76,7 @@ def with_toma(job):
             found[0] = rows
             accumulate(job, batch, rows)
 
-        toma.simple.batch(run, found[0])
+        simple.batch(run, found[0])
         job.optimizer.step()
 
     return step

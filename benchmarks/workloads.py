@@ -43,7 +43,7 @@ def transformer_lora():
     )
     base = LlamaForCausalLM(config)
     model = get_peft_model(base, LoraConfig(r=8, target_modules=["q_proj", "v_proj"]))
-    base.gradient_checkpointing_enable({"use_reentrant": False})
+    base.activation_checkpointing_enable()
     base.disable_input_require_grads()
 
     def set_checkpointing(on):

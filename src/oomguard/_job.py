@@ -44,6 +44,7 @@ class Site:
     doubt: str | None = None  # and why, the last time
     slices_inexactly: bool = False
     changes_batch: bool = False  # in place
+    tail_allocations: int = 0  # the most that a step has made outside its attempts
     short_tail: bool = True  # few enough operators outside its attempts to retry each of them
     frees_training_memory: bool = False
     tuners: Tuners = field(default_factory=Tuners)

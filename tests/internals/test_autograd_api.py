@@ -48,7 +48,7 @@ def test_a_mode_goes_in_and_out_beneath_a_later_one():
         torch.ones(1)
         dispatch.remove_mode(lower)
         torch.ones(1)
-    assert (lower.operators, upper.operators, dispatch.mode_depth()) == (1, 2, 0)
+    assert (lower.allocations, upper.allocations, dispatch.mode_depth()) == (1, 2, 0)
 
 
 @pytest.mark.parametrize("divert", [modules.divert_calls, modules.divert_forward])

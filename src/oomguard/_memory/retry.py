@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from oomguard._internals.dispatch import OperatorMode
-from oomguard._internals.storage import call_keeping_versions
+from oomguard._internals.storage import call_keeping_versions, traits_of
 from oomguard._memory.errors import classify
 
 T = TypeVar("T")
@@ -36,8 +36,8 @@ class RetryOperators(OperatorMode):
     def __init__(self, relieve: Relieve) -> None:
         super().__init__()
         self.relieve = relieve
-        self.operators = 0
+        self.allocations = 0
 
     def run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self.operators += 1
+        self.allocations += traits_of(operator).allocates
         return retrying(lambda: call_keeping_versions(operator, args, kwargs), self.relieve)

@@ -13,7 +13,6 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from oomguard._internals import optim as internals
-from oomguard._internals.dispatch import tensors_in, version
 from oomguard._internals.optim import Function
 from oomguard._memory.errors import classify, is_oom
 from oomguard._memory.retry import Relieve, RetryOperators, retrying
@@ -93,8 +92,8 @@ def _clip(around: AroundCall, original: Function, /, parameters: Any, *args: Any
     call = functools.partial(original, parameters, *args, **kwargs)
 
     def run(relieve: Relieve) -> Any:
-        gradients = tensors_in([parameter.grad for parameter in parameters])
-        before = [version(gradient) for gradient in gradients]
+        gradients = [gradient for parameter in parameters if (gradient := parameter.grad) is not None]
+        before = internals.versions(gradients)
         try:
             return call()
         except Exception as error:

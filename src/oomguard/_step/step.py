@@ -35,7 +35,8 @@ if TYPE_CHECKING:
     from oomguard._step.attempts import Attempt
 
 
-_SHORT_TAIL = 64  # operators
+_SHORT_TAIL = 64  # allocations
+_LEARNING = 16  # steps, enough to see most accumulation windows close
 _NO_SHAPE = Shape(0, 1)
 
 running: list[Step] = []  # only the last is watching
@@ -73,7 +74,7 @@ class Step:
         self.model_nodes: list[range] = []
         self.needs_net = self.site.in_place is not None
         self._base: int | None = None
-        self.net.operators = 0
+        self.net.allocations = 0
         self.check_ranks()
         self.planner.start_step(self.site)
         if self.site.frees_training_memory:
@@ -87,8 +88,11 @@ class Step:
         site, job = self.site, self.job
         site.trains = bool(site.trains and site.visits) or self.trained or bool(self.updated)
         site.visits += 1
-        if not self.needs_net and self.net.operators > _SHORT_TAIL:
-            site.short_tail = False
+        # Retrying the operators round the attempts costs time, so it goes on only where a few of them allocate.
+        site.tail_allocations = max(site.tail_allocations, 0 if self.needs_net else self.net.allocations)
+        site.short_tail = site.tail_allocations <= _SHORT_TAIL and (
+            site.tail_allocations > 0 or site.visits < _LEARNING
+        )
         if not self.recovery.rescued and self.shape.rows:
             self.planner.pace.succeeded(site, self.shape, self.setting, self.usage)
         self.publish_plan()
