@@ -1,7 +1,7 @@
 """What the guard costs when nothing runs out of memory.
 
 python benchmarks/overhead.py                                    one process, and the import
-torchrun --standalone --nproc-per-node 2 benchmarks/overhead.py  DDP
+torchrun --standalone --nproc-per-node 2 benchmarks/overhead.py  DDP and FSDP2
 """
 
 import argparse
@@ -16,6 +16,8 @@ import time
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from workloads import DEVICE
 
 from oomguard import oomguard
@@ -25,10 +27,15 @@ WARM_UP = 18
 IMPORT = "import torch, time; t = time.perf_counter(); from oomguard import oomguard; print(time.perf_counter() - t)"
 
 
-def contenders(tensors, width, rows):
+def contenders(tensors, width, rows, parallel=None):
     blocks = [nn.Sequential(nn.Linear(width, width), nn.LayerNorm(width), nn.GELU()) for _ in range(tensors // 4)]
     model = nn.Sequential(*blocks).to(DEVICE)
-    model = nn.parallel.DistributedDataParallel(model) if dist.is_initialized() else model
+    if parallel == "DDP":
+        model = nn.parallel.DistributedDataParallel(model)
+    elif parallel == "FSDP2":
+        model = nn.Sequential(*(model[start : start + 15] for start in range(0, len(model), 15)))
+        for module in (*model, model):
+            fully_shard(module, mesh=init_device_mesh(DEVICE, (dist.get_world_size(),)))
     optimizer, guard = torch.optim.AdamW(model.parameters(), lr=1e-6), oomguard()
 
     def step(x, y):
@@ -64,8 +71,8 @@ def seconds(step, batch):
     return time.perf_counter() - start
 
 
-def report(tensors, rounds):
-    steps, batch = contenders(tensors, *((1024, 4096) if DEVICE == "cuda" else (128, 128)))
+def report(tensors, rows, rounds, parallel=None):
+    steps, batch = contenders(tensors, *((1024, 32 * rows) if DEVICE == "cuda" else (128, rows)), parallel)
     times = {name: [] for name in steps}
     gc.collect()
     gc.freeze()  # or a full collection over torch's own objects lands on whichever form is running
@@ -85,7 +92,13 @@ def report(tensors, rounds):
     for name, its in times.items():
         ratio = statistics.median(t / b for t, b in zip(its[WARM_UP:], base, strict=True))
         added = statistics.median(t - b for t, b in zip(its[WARM_UP:], base, strict=True))
-        cells = [tensors, f"{statistics.median(base) * 1e3:.0f} ms", name, f"{ratio:.3f}x", f"{added * 1e3:.2f} ms"]
+        cells = [
+            f"{tensors} {parallel or ''}".strip(),
+            f"{statistics.median(base) * 1e3:.0f} ms",
+            name,
+            f"{ratio:.3f}x",
+            f"{added * 1e3:.2f} ms",
+        ]
         if not dist.is_initialized() or dist.get_rank() == 0:
             print("| " + " | ".join(map(str, cells)) + f" | {peaks[name] / peaks['unguarded']:.3f}x |", flush=True)
 
@@ -98,11 +111,13 @@ def main():
         if DEVICE == "cuda":
             torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
         dist.init_process_group()
-        report(300, rounds)
+        report(300, 512, rounds // 3, "DDP")
+        report(300, 512, rounds // 15, "FSDP2")
         return
     print("| Tensors | Unguarded step | Form | Time | Added | Peak memory |\n|" + " --- |" * 6)
-    report(300, rounds)
-    report(3000, rounds // 8)
+    report(300, 128, rounds)
+    report(300, 1024, rounds // 3)
+    report(3000, 128, rounds // 8)
     with tempfile.TemporaryDirectory() as cache:  # of bytecode, which an installed package has
         environment = {**os.environ, "PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": cache}
         imports = [float(subprocess.check_output([sys.executable, "-c", IMPORT], env=environment)) for _ in range(5)]

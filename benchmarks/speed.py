@@ -51,32 +51,19 @@ def plain(job):
     return step
 
 
-def with_accelerate(job):
-    found = [job.rows]
+def with_peer(job, search):
+    """`search(run, rows)` calls `run` with smaller sizes until one fits.
 
-    def step(*batch):
-        @find_executable_batch_size(starting_batch_size=found[0])
-        def run(rows):
-            found[0] = rows
-            accumulate(job, batch, rows)
-
-        run() if not settled else accumulate(job, batch, found[0])
-        settled.append(True)  # it collects garbage at every call, so it is called only until it has found a size
-        job.optimizer.step()
-
-    settled = []
-    return step
-
-
-def with_toma(job):
-    found = [job.rows]
+    Both peers collect garbage at every call, so to their advantage they are called only until they have a size.
+    """
+    found = []
 
     def step(*batch):
         def run(rows):
-            found[0] = rows
             accumulate(job, batch, rows)
+            found[:] = [rows]
 
-        simple.batch(run, found[0])
+        run(found[0]) if found else search(run, job.rows)
         job.optimizer.step()
 
     return step
@@ -121,7 +108,11 @@ def measure(job, limit, rounds):
     if not settings:
         return None
     guarded = oomguard(plain(job))
-    others = {"oomguard": guarded, "accelerate": with_accelerate(job), "toma": with_toma(job)}
+    others = {
+        "oomguard": guarded,
+        "accelerate": with_peer(job, lambda run, rows: find_executable_batch_size(run, rows)()),
+        "toma": with_peer(job, simple.batch),
+    }
     others = {
         name: step for name, step in others.items() if fits(step, job, limit, SETTLING_STEPS if step is guarded else 1)
     }

@@ -112,6 +112,8 @@ class Tuner:
         if trial.shape.rows < self.current.shape.rows:
             return  # an epoch's short last batch says little
         good = self.good
+        if good is not None and good.usage and trial.usage and trial.usage.peak < 0.97 * good.usage.peak:
+            self.settled = None
         if good is not None and replace(good.setting, rows=None) != replace(trial.setting, rows=None):
             self.earlier = None
         elif good is not None and good.volume != trial.volume:

@@ -301,6 +301,8 @@ class Step:
             )
             self.planner.checkpoint.saved.clear()
             self._base = self.planner.pace.baseline()
+            if self._base and self.site.visits:  # what a failed attempt left is freed as the variables are reused
+                self._base = min(self._base, self.planner.at_start or self._base)
             device.reset_peak()
 
     def measure(self) -> None:
