@@ -39,6 +39,7 @@ class Site:
     inspected: bool = False  # its graph has been walked once
     announced: bool = False  # that it is split at the model
     verdicts: dict[Any, Verdict] = field(default_factory=dict)  # by the loss's fingerprint
+    operators: set[str] = field(default_factory=set)  # that its own code was seen to use, and that could mix rows
     sliced_since_probe: int = 0
     doubts: int = 0  # steps in a row whose own batch couldn't be shown to add up
     doubt: str | None = None  # and why, the last time

@@ -1,5 +1,6 @@
 """transformers, peft and diffusers models, and allocators that give the guard no readings."""
 
+import os
 import subprocess
 import sys
 import textwrap
@@ -14,7 +15,7 @@ from oomguard import oomguard
 from oomguard.testing import limit_memory
 
 
-def language_model(lora, rows):
+def language_model(lora, rows, checkpointing=False):
     from peft import LoraConfig, get_peft_model
     from transformers import BatchEncoding, LlamaConfig, LlamaForCausalLM
 
@@ -25,6 +26,8 @@ def language_model(lora, rows):
     model = LlamaForCausalLM(config).train()
     if lora:
         model = get_peft_model(model, LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False))
+    if checkpointing:
+        model.gradient_checkpointing_enable()
     tokens = torch.randint(64, (rows, 256 if rows == 1 else 48))
     mask = torch.arange(tokens.shape[1]) < tokens.shape[1] - 5 * torch.arange(rows)[:, None]
     batch = BatchEncoding(
@@ -95,8 +98,20 @@ def test_an_exact_rung_makes_it_fit(name, rows, options, rungs, how):
     assert (guard.plan.rungs, mechanism(guard)) == (rungs, how)
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_lora_with_its_own_checkpointing_is_accumulated():
+    (reference, plain, batch), (model, step, _) = language_model(True, 7, True), language_model(True, 7, True)
+    with limit_memory("1GiB") as memory:
+        plain(*batch)
+    guarded = oomguard(step)
+    with limit_memory(memory.peak // 2):
+        guarded(*batch)
+    assert error(gradients(model), gradients(reference)) < 1e-5 and mechanism(guarded.guard) == "repeat"
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="RLIMIT_DATA counts the heap only on Linux")
-def test_a_real_allocator_failure_is_recovered():
+@pytest.mark.parametrize("call", ["guarded(model, x, y)", "with guarded.guard: step(model, x, y)"])
+def test_a_real_allocator_failure_is_recovered(call):
     program = """
         import resource, torch
         from parts import *
@@ -112,9 +127,10 @@ def test_a_real_allocator_failure_is_recovered():
         torch.optim.SGD(model.parameters())  # its imports need memory too
         used = next(int(line.split()[1]) for line in open("/proc/self/status") if line.startswith("VmData")) * 1024
         resource.setrlimit(resource.RLIMIT_DATA, (used + (200 << 20), resource.RLIM_INFINITY))
-        guarded(model, x, y)
+        CALL
         print(guarded.guard.plan.rungs, error(gradients(model), gradients(reference)) < 1e-5)
     """
-    command = [sys.executable, "-c", textwrap.dedent(program)]
-    done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parent)
+    command = [sys.executable, "-c", textwrap.dedent(program).replace("CALL", call)]
+    environment = {**os.environ, "MALLOC_MMAP_THRESHOLD_": "65536"}  # so that glibc gives back what is freed
+    done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parent, env=environment)
     assert done.stdout == "('accumulate',) True\n", done.stderr

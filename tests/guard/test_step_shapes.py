@@ -509,6 +509,55 @@ def test_an_evaluated_token_mean_is_right_after_batches_of_equal_length():
         step = wrap(torch.no_grad()(lambda x, y: token_loss(model(x), y)))
         return [torch.stack([step(*batch) for batch in data])]
 
+    compare(run, "repeat")
+
+
+@pytest.mark.parametrize("how", ["eval mode", "frozen", "functional_call", "own generator"])
+def test_a_recomputation_sees_the_model_as_its_forward_did(how):
+    class Noisy(Net):
+        def forward(self, x):
+            return super().forward(x) * torch.rand(5, generator=self.generator)
+
+    def run(wrap):
+        model, scale = (Noisy if how == "own generator" else Net)(dropout=0.5 * (how == "eval mode")), nn.Linear(8, 8)
+        model.generator = torch.Generator().manual_seed(0)
+
+        def step(x, y):
+            model.train(how != "eval mode").requires_grad_(how != "frozen")
+            doubled = {name: 2 * p for name, p in model.named_parameters()} if how == "functional_call" else {}
+            out = torch.func.functional_call(model, doubled, scale(x))
+            model.train().requires_grad_(True)
+            token_loss(out, y).backward()
+
+        wrap(lambda *batch: step(*batch))(*batches(1, rows=1, time=512)[0])
+        return gradients(model, scale)
+
+    guard = oomguard(ladder=["checkpoint"])
+    with limit_memory(int(peak_of(run) * 0.8)):
+        actual = run(guard)
+    assert guard.plan.rungs == ("checkpoint",) and error(actual, run(unguarded)) < 1e-5
+
+
+@pytest.mark.parametrize("how", ["a statistic as a number", "a late augmentation", "a clamping hook"])
+def test_couplings_that_the_loss_graph_does_not_show(how):
+    def run(wrap):
+        model, data = Net(), batches(3)
+        data[0][0].clamp_(-0.1, 0.1)
+        if how == "a clamping hook":
+            model.head.weight.register_hook(lambda gradient: gradient.clamp(-0.02, 0.02))
+
+        @wrap
+        def step(x, y, index):
+            if how == "a statistic as a number":
+                x = x / x.abs().max().item()
+            if how == "a late augmentation" and index:
+                x = 0.7 * x + 0.3 * x.flip(0)
+            token_loss(model(x), y).backward()
+
+        for index, batch in enumerate(data):
+            step(*batch, index)
+        return [gradients(model)]
+
     compare(run, "split")
 
 

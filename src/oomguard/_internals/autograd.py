@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -140,6 +140,27 @@ def repack_saved(node: Node, pack: Callable[[torch.Tensor], Any], unpack: Callab
 def has_accumulation_hooks(parameter: torch.Tensor) -> bool:
     """Such hooks, which often step an optimizer, must see each gradient once and whole."""
     return bool(parameter._post_accumulate_grad_hooks)
+
+
+@contextmanager
+def noting_changed_gradients(parameters: Iterable[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
+    """Collect what the user's own gradient hooks return in place of a gradient. Only the hooks' table tells."""
+    changed: list[torch.Tensor] = []
+
+    def noting(hook: Callable[[torch.Tensor], Any], gradient: torch.Tensor) -> Any:
+        result = hook(gradient)
+        changed.extend([result] if result is not None and result is not gradient else [])
+        return result
+
+    hooks = [(table, key, hook) for p in parameters if (table := p._backward_hooks) for key, hook in table.items()]
+    for table, key, hook in hooks:
+        table[key] = functools.partial(noting, hook)
+    try:
+        yield changed
+    finally:
+        for table, key, hook in hooks:
+            if key in table:
+                table[key] = hook
 
 
 def storage_id(tensor: torch.Tensor) -> int:

@@ -143,5 +143,5 @@ def _captures(hook: Any) -> bool:
     outputs = set(code.co_varnames[first : code.co_argcount]) if code.co_argcount > first else set(code.co_varnames)
     steps = [step for step in dis.get_instructions(code) if "LOAD_FAST" in step.opname or "CLOSURE" in step.opname]
     loaded = {name for step in steps for name in (step.argval if isinstance(step.argval, tuple) else [step.argval])}
-    only_measures = {"shape", "size", "len"} & set(code.co_names)
+    only_measures = {"shape", "size", "len", "register_hook"} & set(code.co_names)
     return bool(outputs & loaded) and not only_measures

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+import os
+import tempfile
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 
 import torch
@@ -62,6 +64,19 @@ class Device:
     def to_host(self, tensor: torch.Tensor) -> torch.Tensor:
         """A detached copy in host memory with the same layout, ready to read. Takes no device memory."""
         return tensor.detach().clone()
+
+    def set_aside(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A copy for `to_device` that takes none of this device's memory: on the host, or for a CPU, in a file."""
+        if self.has_host or self.where.type != "cpu":
+            return self.to_host(tensor)
+        descriptor, name = tempfile.mkstemp(prefix="oomguard-")
+        try:
+            flat = torch.from_file(name, shared=True, size=tensor.numel(), dtype=tensor.dtype)
+        finally:
+            os.close(descriptor)
+            with suppress(OSError):  # Windows keeps a mapped file
+                os.unlink(name)
+        return flat.as_strided(tensor.shape, torch.empty_like(tensor, device="meta").stride()).copy_(tensor.detach())
 
     def to_device(self, tensor: torch.Tensor) -> torch.Tensor:
         """A detached copy on the device of a tensor in host memory."""

@@ -119,7 +119,7 @@ class Checkpoint(Rung):
         buffers = training_buffers(stateful, self.job.models.constant_buffers)
         outer, self.running = self.running, True
         try:
-            return recomputed(call, args, kwargs, buffers, functools.partial(self._measuring, index))
+            return recomputed(modules, call, args, kwargs, buffers, functools.partial(self._measuring, index))
         except CollectiveAhead:
             if outer or self.job.splitter.slicing:
                 raise

@@ -185,7 +185,7 @@ class Stream:
             return fetched(*args, **kwargs)
         # Recomputing is what keeps the graph from holding the device's copy until backward.
         stateful = [member for member in module.modules() if own_buffers(member)]
-        return recomputed(fetched, args, kwargs, training_buffers(stateful, self.job.models.constant_buffers))
+        return recomputed([module], fetched, args, kwargs, training_buffers(stateful, self.job.models.constant_buffers))
 
     def _forward_layer(self, unit: Unit, layer: nn.Module, call: Call, args: Any, kwargs: Any) -> Any:
         """A model may also call a layer from outside its block, as DiT does with the first block's embedding."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from types import TracebackType
 from typing import Any
 
@@ -20,6 +20,8 @@ from oomguard._step.rollback import Buffers
 from oomguard._step.signals import CollectiveAhead, ProbeAgain, RunWhole, StartAgain
 from oomguard._step.step import Step
 from oomguard._step.tree import tensors_of
+
+_INSPECTED_STEPS = 16
 
 
 class Attempt:
@@ -82,6 +84,10 @@ class Attempt:
             release(error)
             self._drop_dead_tensors(traceback)
         return abandoned
+
+    def in_model(self) -> AbstractContextManager[None]:
+        """Goes round each outermost call of a model."""
+        return nullcontext()
 
     def note_buffers(self, modules: list[nn.Module], replacing: bool = False) -> None:
         if modules and not self._step.site.in_place:
@@ -158,9 +164,10 @@ class Whole(Attempt):
         step, models = self._step, self._step.job.models
         reducing = bool(step.replicas.armed)
         if not step.site.inspected:
-            step.site.inspected = True
+            # Until an optimizer has told us its parameters, a new one could turn up in an open window.
+            step.site.inspected = bool(step.job.adapters()) or step.site.visits >= _INSPECTED_STEPS
             models.note_parameters(leaves_of(backward))
-            if self._reaches_older_graph(backward):
+            if not step.site.visits and self._reaches_older_graph(backward):
                 step.site.in_place = "the loss depends on a graph that was built before the step"
             elif step.job.ranks and any(kind_of(node) == "CheckpointFunction" for node in walk(backward.roots)):
                 step.site.in_place = "DDP can't resume a backward pass through reentrant checkpoints"
@@ -173,6 +180,10 @@ class Whole(Attempt):
             self._ledger.run(backward, models.parameters(), reducing)
         except Exception:
             for leaf in models.note_parameters(leaves_of(backward)):
-                leaf.grad = None  # seen for the first time, so it had none
+                # With no window open it had no gradient. In one, it may have, and nothing says how much.
+                if leaf.grad is not None and isinstance(leaf, nn.Parameter) and self._ledger.had_window:
+                    self.committed = True
+                else:
+                    leaf.grad = None
             self.gradients_are_clean = not self._ledger.landed()
             raise

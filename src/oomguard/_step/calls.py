@@ -170,7 +170,8 @@ class ModelCalls:
     def _call_model(self, module: nn.Module, call: Call, args: Any, kwargs: Any) -> Any:
         first_node = next_node_number()
         troubled = self.planner.troubled
-        output = self._call_under_plan(module, call, args, kwargs) if troubled else call(*args, **kwargs)
+        with self.step.attempt.in_model() if troubled and self.step.attempt else nullcontext():
+            output = self._call_under_plan(module, call, args, kwargs) if troubled else call(*args, **kwargs)
         if torch.is_grad_enabled():
             self.step.model_nodes.append(range(first_node, next_node_number()))
             self.step.outputs.extend(weakref.ref(tensor) for tensor in tensors_of(output) if tensor.requires_grad)

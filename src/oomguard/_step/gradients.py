@@ -62,6 +62,7 @@ class Ledger:
     """
 
     def __init__(self) -> None:
+        self.had_window = False
         self._landed: dict[Tensor, tuple[int, int] | None] = {}
         self._sent: dict[Tensor, Tensor | None] = {}  # to DDP, which must get each gradient once
 
@@ -94,6 +95,7 @@ class Ledger:
     @contextmanager
     def _noting(self, parameters: Sequence[Tensor], reducing: bool) -> Iterator[None]:
         window = {p: gradient for p in parameters if (gradient := p.grad) is not None}
+        self.had_window = bool(window)
         before = {p: (id(gradient), version(gradient)) for p, gradient in window.items()}
         reached: list[Tensor] = []
         # Views of one buffer share a version counter, so there it takes hooks to tell them apart.

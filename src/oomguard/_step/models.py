@@ -45,7 +45,9 @@ class Known:
     @classmethod
     def of(cls, model: nn.Module) -> Known:
         members = list(model.modules())
-        parameters: list[torch.Tensor] = list(model.parameters())
+        parameters: list[torch.Tensor] = [
+            p for p in model.parameters() if p.is_leaf
+        ]  # `functional_call` swaps in others
         return cls(
             parameters,
             [weakref.ref(member) for member in members if own_buffers(member)],

@@ -19,7 +19,7 @@ _SMALLEST = 256  # bytes; less is not worth a copy
 
 class Parked:
     def __init__(self, tensor: torch.Tensor, device: Device, earlier: Parked | None) -> None:
-        self.host, self.device = device.to_host(tensor), device
+        self.host, self.device = device.set_aside(tensor), device
         self.source = weakref.ref(tensor.untyped_storage())
         self.earlier = weakref.ref(earlier) if earlier else lambda: None
         self.arriving: Callable[[], list[torch.Tensor]] | None = None

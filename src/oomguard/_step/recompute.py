@@ -19,7 +19,7 @@ from oomguard._internals.modules import Call
 from oomguard._patches import Undo
 from oomguard._step.merge import is_cache
 from oomguard._step.parking import Parked, Parking
-from oomguard._step.rollback import Buffers, RandomState
+from oomguard._step.rollback import Buffers, RandomState, Switches
 from oomguard._step.tree import flatten
 
 Again = Callable[[], AbstractContextManager[Any]]
@@ -35,6 +35,7 @@ def carry_over(capture: Callable[[], Again]) -> Undo:
 
 
 def recomputed(
+    modules: Sequence[nn.Module],
     call: Call,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
@@ -43,8 +44,8 @@ def recomputed(
 ) -> Any:
     """The second run happens under `again`, sees what the first saw, and changes nothing.
 
-    `buffers` is a copy made just before this call. An empty key-value cache is replaced by None, since it would
-    be appended to twice.
+    `modules` are those that `call` runs, and `buffers` is a copy of theirs made just now. An empty key-value
+    cache is replaced by None, since it would be appended to twice.
     """
     given = (*args, *kwargs.values())
     if any(map(is_cache, given)):
@@ -52,7 +53,8 @@ def recomputed(
             return call(*args, **kwargs)
         args = tuple(None if is_cache(arg) else arg for arg in args)
         kwargs = {name: None if is_cache(arg) else arg for name, arg in kwargs.items()}
-    frame = _Frame(call, (args, kwargs), buffers, again)
+    switches = Switches([member for module in modules for member in module.modules()])
+    frame = _Frame(call, (args, kwargs), buffers, switches, again)
     with saved_tensors_hooks(frame.pack, frame.unpack):
         output = call(*args, **kwargs)
     torch.clear_autocast_cache()  # the second run casts the weights again
@@ -94,7 +96,8 @@ class _Inputs(torch.autograd.Function):
 
 
 class _Frame:
-    def __init__(self, call: Call, arguments: Any, buffers: Buffers | None, again: Again) -> None:
+    def __init__(self, call: Call, arguments: Any, buffers: Buffers | None, switches: Switches, again: Again) -> None:
+        self.switches = switches
         self.call, self.buffers, self.contexts = call, buffers, [*(capture() for capture in _carried), again]
         leaves, _, self.rebuild = flatten(arguments)
         self.positions = [index for index, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
@@ -142,7 +145,9 @@ class _Frame:
 
         with ExitStack() as stack:
             stack.callback(RandomState(self.random.where).restore)
+            stack.callback(Switches(self.switches.modules).restore)
             self.random.restore()
+            self.switches.restore()
             for kind, dtype, enabled in self.autocast:
                 stack.enter_context(torch.autocast(kind, dtype, enabled))
             stack.enter_context(self.buffers.replayed() if self.buffers else nullcontext())

@@ -145,7 +145,7 @@ class Recovery:
 
     def evict(self, thoroughly: bool) -> bool:
         """Move saved activations to the host."""
-        if not self.job.device.has_host:
+        if not self.job.device.has_host and self.job.device.where.type != "cpu":
             return False
         parking = Parking(self.job.device, self.job.models.parameters(), float("inf"))
         known = [node for ref in self.step.outputs if (tensor := ref()) is not None and (node := graph_of(tensor))]

@@ -3,25 +3,26 @@
 from __future__ import annotations
 
 import math
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import nn
 
-from oomguard._internals.autograd import Backward, is_scalar, node_number, walk
-from oomguard._internals.dispatch import version
+from oomguard._internals.autograd import Backward, is_scalar, node_number, noting_changed_gradients, storage_id, walk
+from oomguard._internals.dispatch import insert_mode, mode_depth, remove_mode, version
 from oomguard._internals.modules import eagerly
 from oomguard._step import merge
 from oomguard._step.attempts import Attempt
 from oomguard._step.gradients import Accumulator, Ledger, leaves_of, run_diverted
 from oomguard._step.normaliser import Term, check_shared_normaliser, kind_of, terms_of
-from oomguard._step.rollback import host_random_state
+from oomguard._step.rollback import KeptResults, host_random_state
 from oomguard._step.signals import ProbeAgain, RunWhole
 from oomguard._step.step import Step
 from oomguard._step.tree import map_tensors, tensors_of
 from oomguard._step.verdict import Sample, Verdict
-from oomguard._step.watcher import Source, Watcher
+from oomguard._step.watcher import Census, Source, Watcher
 
 _VIEWS = {"View", "UnsafeView", "ReshapeAlias", "Clone", "Squeeze", "Unsqueeze", "Slice", "Alias", "Expand", "ToCopy"}
 
@@ -38,6 +39,7 @@ class Repeated(Attempt):
         self._checks_loss = step.job.options.reduction == "auto"
         self._random: Any = None
         self._in_loss: set[int] = set()
+        self._census = Census(lambda: step.job.models.inside)
 
     def _start(self, scope: ExitStack, value: Any) -> None:
         torch.clear_autocast_cache()  # a cached weight's graph would be shared with the last attempt
@@ -86,22 +88,28 @@ class Probe(Repeated):
         return value
 
     def backward(self, backward: Backward) -> None:
+        step, loss, watcher = self._step, backward.outputs[0], self._watcher
+        step.site.operators |= self._census.operators
         self._read_loss(backward)
-        step, loss = self._step, backward.outputs[0]
-        if self._watcher.source(loss) == Source.MIXED:
+        if watcher.source(loss) == Source.MIXED or watcher.escaped:
             raise RunWhole("the loss takes a statistic or a random choice over the batch")
         if self._reaches_older_graph(backward):
             step.site.in_place = "the loss depends on a graph that was built before the step"
             raise RunWhole(step.site.in_place)
-        step.job.models.note_parameters(leaves_of(backward))
+        # transformers makes the embeddings' output a leaf for checkpointing, and nobody reads its gradient.
+        leaves = [leaf for leaf in leaves_of(backward) if storage_id(leaf) not in watcher.made_in_model]
+        step.job.models.note_parameters(leaves)
         # A loss scaled for the whole batch could overflow half precision on one sample.
         factor = max(1.0, abs(float(loss.detach().nan_to_num())) / 256)
-        run_diverted(
-            backward.scaled(1 / factor),
-            step.job.models.parameters(),
-            lambda parameter, gradient: self.sample.sketch(parameter, gradient, factor),
-            unseen=bool(step.replicas.armed),
-        )
+        with noting_changed_gradients(leaves) as changed:
+            run_diverted(
+                backward.scaled(1 / factor),
+                step.job.models.parameters(),
+                lambda parameter, gradient: self.sample.sketch(parameter, gradient, factor),
+                unseen=bool(step.replicas.armed),
+            )
+        if changed:
+            raise RunWhole("a hook changes a parameter's gradient, and has to see all of it")
 
     def _start(self, scope: ExitStack, value: Any) -> None:
         super()._start(scope, value)
@@ -112,19 +120,28 @@ class Probe(Repeated):
         self._before = job.device.allocated() or 0
         job.device.reset_peak()
         scope.enter_context(eagerly())
+        self._kept = KeptResults(member for model in job.models.all() for member in model.modules())
+        scope.callback(self._kept.take_back, self._is_from_samples)
         scope.enter_context(self._watcher)
+        scope.enter_context(self._census)
+
+    def _is_from_samples(self, value: Any) -> bool:
+        return any(self._watcher.source(tensor) > Source.CONSTANT for tensor in tensors_of(value))
 
     def _finish(self) -> None:
         step = self._step
         step.site.changes_batch |= any(version(tensor) != before for tensor, before in self._tensors)
         if not self.ran_backward and host_random_state() != self._random:
             raise RunWhole("the step draws from Python's or NumPy's random numbers, perhaps once for the batch")
+        if self._kept.take_back(self._is_from_samples):
+            raise RunWhole("a model keeps a result of its forward, which would be the last slice's alone")
         results = [] if self.ran_backward else tensors_of(self.values)
         if any(tensor.ndim and self._watcher.source(tensor) == Source.MIXED for tensor in results):
             raise RunWhole("the results take a statistic or a random choice over the batch")
         sample = self.sample
         sample.terms, sample.fingerprint, sample.values = self.terms, self.fingerprint, self.values
         sample.tolerance, sample.counted = self._watcher.tolerance, self._watcher.counted
+        sample.counts = self._census.counts
         sample.peak = max(0, (step.job.device.peak() or 0) - self._before)
 
     def _is_answerable(self, error: BaseException) -> bool:
@@ -147,7 +164,7 @@ class Slices:
     def shares(self) -> merge.Shares:
         counts = self.counts or self.rows
         is_sum = self.verdict is not None and self.verdict.is_sum
-        return merge.Shares(self.rows, [1.0 if is_sum else count / sum(counts) for count in counts])
+        return merge.Shares(self.rows, [1.0 if is_sum else count / (sum(counts) or math.nan) for count in counts])
 
 
 class Slice(Repeated):
@@ -157,13 +174,27 @@ class Slice(Repeated):
         self._slices, self._index, self._whole = slices, index, whole
         self._is_last = index == len(slices.rows) - 1
         self._micro: Any = None
+        self._counting_operators, self._mode_depth = False, mode_depth()
         slices.values.append(self.values)
+
+    @contextmanager
+    def in_model(self) -> Iterator[None]:
+        if not self._counting_operators:
+            yield
+            return
+        remove_mode(self._census)
+        try:
+            yield
+        finally:
+            insert_mode(self._census, self._mode_depth)
 
     def merge(self, value: Any) -> Any:
         slices, position = self._slices, len(self.values)
         if value is self._micro and self._step.job.options.split is not None:
             return self._whole if self._is_last else value
         self.values.append(self._without_graph(value))
+        if not (self.ran_backward or self._counting_operators or position) and len(self._census.counts) == 1:
+            slices.counts += self._census.counts
         if not self._is_last:
             return value
         verdict = self._verdict()
@@ -180,8 +211,13 @@ class Slice(Repeated):
         return map_tensors(lambda tensor: tensor if isinstance(tensor, nn.Parameter) else tensor.detach(), merged)
 
     def backward(self, backward: Backward) -> None:
-        self._read_loss(backward)
         step, slices = self._step, self._slices
+        remove_mode(self._census)
+        self._counting_operators = False
+        if new := self._census.operators - step.site.operators:
+            step.site.operators |= new  # such as an augmentation that has just been switched on
+            raise ProbeAgain
+        self._read_loss(backward)
         count = self._count(backward)
         slices.counts.append(count)
         if not self._verdict().is_sum:
@@ -237,7 +273,14 @@ class Slice(Repeated):
 
     def _start(self, scope: ExitStack, value: Any) -> None:
         super()._start(scope, value)
-        self._micro = value
+        self._micro, evaluating = value, self._step.site.verdicts.get(None)
+        # Without a graph, counts are read from the operators. With one, the first slice shows what code ran.
+        needs_counts = evaluating is not None and evaluating.counts_tokens
+        self._counting_operators = self._checks_loss and not self._index and evaluating is None
+        if needs_counts or self._counting_operators:
+            self._mode_depth = mode_depth()
+            insert_mode(self._census, self._mode_depth)
+            scope.callback(remove_mode, self._census)
 
     def _finish(self) -> None:
         self._micro = None

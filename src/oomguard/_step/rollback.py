@@ -1,11 +1,11 @@
-"""Put random state and buffers back as they were before a failed attempt."""
+"""Put random state, buffers and modules back as they were, after a failed attempt or for a recomputation."""
 
 from __future__ import annotations
 
 import random
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from oomguard._internals.dispatch import version
-from oomguard._internals.modules import is_saved_buffer, own_buffers
+from oomguard._internals.modules import is_saved_buffer, own_buffers, own_parameters
 
 _LARGE = 1 << 16  # elements
 
@@ -120,3 +120,45 @@ def _flat(buffer: torch.Tensor) -> torch.Tensor:
 def _regrown(before: torch.Tensor | None, now: torch.Tensor | None) -> bool:
     """A cache that was rebuilt at another size, whose module may have noted the new size elsewhere."""
     return now is not None and (before is None or before.shape != now.shape)
+
+
+class Switches:
+    """What else a forward reads from its modules: mode flags, which weights they have, and their own generators."""
+
+    def __init__(self, modules: Sequence[nn.Module]) -> None:
+        self.modules = modules
+        attributes = [(vars(module), name, value) for module in modules for name, value in vars(module).items()]
+        self.flags = [entry for entry in attributes if type(entry[2]) is bool]
+        self.generators = [(value, value.get_state()) for *_, value in attributes if type(value) is torch.Generator]
+        tables = map(own_parameters, modules)
+        self.weights = [
+            (table, name, p, p.requires_grad) for table in tables for name, p in table.items() if p is not None
+        ]
+
+    def restore(self) -> None:
+        for attributes, name, value in self.flags:
+            attributes[name] = value
+        for generator, state in self.generators:
+            generator.set_state(state)
+        for table, name, parameter, trainable in self.weights:
+            table[name] = parameter
+            if parameter.requires_grad != trainable:
+                parameter.requires_grad_(trainable)
+
+
+class KeptResults:
+    """Finds, and takes back, the tensors that a trial run has left in its modules' attributes."""
+
+    def __init__(self, modules: Iterable[nn.Module]) -> None:
+        self.attributes = [(vars(module), dict(vars(module))) for module in modules]
+
+    def take_back(self, from_samples: Callable[[Any], bool]) -> bool:
+        left = [
+            (now, name, before.get(name))
+            for now, before in self.attributes
+            for name, value in now.items()
+            if value is not before.get(name) and from_samples(value)
+        ]
+        for now, name, value in left:
+            now[name] = value
+        return bool(left)

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from oomguard._internals.dispatch import version
 from oomguard._internals.modules import Call, divert_calls, eagerly, has_capturing_hook, own_buffers
 from oomguard._memory.errors import classify
 from oomguard._patches import Undo
@@ -18,7 +19,7 @@ from oomguard._step import merge
 from oomguard._step.batch import Batch, even_sizes
 from oomguard._step.models import Models
 from oomguard._step.recompute import recomputed, training_buffers
-from oomguard._step.rollback import Buffers, RandomState
+from oomguard._step.rollback import Buffers, KeptResults, RandomState, Switches
 from oomguard._step.signals import CollectiveAhead, ProbeAgain, RunWhole
 from oomguard._step.structure import communicates, is_time_major, mixes_rows, plain_name
 from oomguard._step.tree import flatten, tensors_of
@@ -90,7 +91,7 @@ class Splitter:
             start += size
             with self._slicing():
                 if torch.is_grad_enabled():
-                    pieces.append(recomputed(call, args, kwargs, before))
+                    pieces.append(recomputed([module], call, args, kwargs, before))
                 else:
                     pieces.append(call(*args, **kwargs))
             if before is not None:
@@ -112,12 +113,13 @@ class Splitter:
         if any(map(merge.is_cache, leaves)):
             return None
         known = self.fits.setdefault(module, {})
+        training = sum(member.training for member in module.modules())
         tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
         for dim in dict.fromkeys([self.dim, 0, 1]):
             has_rows = any(tensor.ndim > dim and tensor.shape[dim] == self.rows for tensor in tensors)
             batch = Batch((args, kwargs), dim, rows=self.rows if has_rows else None)
             flags = tuple(leaf for leaf in batch.leaves if type(leaf) is bool)
-            kind = (dim, module.training, flags, tuple(batch.paths), tuple(batch.per_sample))
+            kind = (dim, training, flags, tuple(batch.paths), tuple(batch.per_sample))
             if batch.rows < 2:
                 continue
             if kind not in known:
@@ -156,9 +158,10 @@ class Splitter:
             sliced = Batch((args, kwargs), batch.dim, rows=rows)
             samples = tensors_of([leaf for leaf, own in zip(sliced.leaves, sliced.per_sample, strict=True) if own])
             watcher, paths = Watcher(rows, samples, batch.dim, lambda: True), flatten((args, kwargs))[1]
+            versions = [version(tensor) for tensor in samples]
             with self._leaving_no_trace(members, watcher, changed), torch.no_grad(), watcher:
                 output = call(*args, **kwargs)
-            if flatten((args, kwargs))[1] != paths:
+            if flatten((args, kwargs))[1] != paths or versions != [version(tensor) for tensor in samples]:
                 raise RunWhole("the module changes its arguments")
             return output, watcher
 
@@ -179,15 +182,15 @@ class Splitter:
             if _reordered(joined, together[0], watcher.tolerance) or (batch.dim == 0 and is_time_major(module)):
                 return None
             mixing = mixing or f"{plain_name(module)} mixes the samples of a batch"
-        elif not together and any(watcher.source(tensor) > Source.ROWS for tensor in tensors_of(first)):
-            return None
+        elif any(watcher.source(tensor) > Source.ROWS for tensor in tensors_of(first)):
+            mixing = mixing or f"{plain_name(module)} mixes the samples of a batch"  # though these few didn't show it
         return Fit(batch.dim, rules, sizes[1], mixing)
 
     @contextmanager
     def _leaving_no_trace(self, members: list[nn.Module], watcher: Watcher, changed: list[nn.Module]) -> Iterator[None]:
         random, buffers = RandomState(self.models.where), Buffers(members, self.models.constant_buffers)
-        attributes = [(vars(member), dict(vars(member))) for member in members]
-        lists = [(item, len(item)) for _, before in attributes for item in before.values() if type(item) is list]
+        kept, switches = KeptResults(members), Switches(members)
+        lists = [(item, len(item)) for member in members for item in vars(member).values() if type(item) is list]
 
         def from_samples(value: Any) -> bool:
             return any(watcher.source(tensor) > Source.CONSTANT for tensor in tensors_of(value))
@@ -202,16 +205,11 @@ class Splitter:
             torch.clear_autocast_cache()  # weights cast without gradients would be served to the real call
             # A result left on the module, such as an auxiliary loss, would be the last slice's alone.
             grown = [(item, length) for item, length in lists if from_samples(item[length:])]
-            left = [
-                (now, name, before.get(name))
-                for now, before in attributes
-                for name, value in now.items()
-                if value is not before.get(name) and from_samples(value)
-            ]
             for item, length in grown:
                 del item[length:]
-            for now, name, value in left:
-                now[name] = value
+            left = kept.take_back(from_samples)
+            for generator, state in switches.generators:
+                generator.set_state(state)
         if grown or left:
             raise RunWhole("the module keeps a result")
 

@@ -26,7 +26,8 @@ class Sample:
     gradients: dict[int, torch.Tensor] = field(default_factory=dict)
     values: list[Any] = field(default_factory=list)  # given to `merge`
     tolerance: float = 0.0
-    counted: bool = False
+    counts: list[float] = field(default_factory=list)  # that its cross-entropies were averaged over
+    counted: bool = False  # it has a mean over some other count
     peak: int = 0
 
     def sketch(self, parameter: torch.Tensor, gradient: torch.Tensor, factor: float) -> None:
@@ -39,6 +40,7 @@ class Sample:
 class Verdict:
     is_sum: bool  # else each slice is weighted by its share of the loss's count
     rules: list[merge.Rules] | None  # for each call of `merge`; None to go by shape
+    counts_tokens: bool = False  # it has no backward pass, and weighs by its cross-entropy's count
 
 
 def judge(parts: Sequence[Sample], together: Sample | None, known: Verdict | None) -> Verdict:
@@ -55,7 +57,8 @@ def judge(parts: Sequence[Sample], together: Sample | None, known: Verdict | Non
             raise RunWhole("two samples don't fit together, so the loss couldn't be checked", lasting=False)
         return Verdict(False, None)
 
-    counts = [its[0].normaliser for its in terms] or [float(sample.rows) for sample in samples]
+    counts_tokens = not terms and all(len(sample.counts) == 1 and sample.counts[0] for sample in samples)
+    counts = [its[0].normaliser for its in terms] or [s.counts[0] if counts_tokens else float(s.rows) for s in samples]
     is_sum = all(close(count, counts[-1]) for count in counts)
     if not is_sum and not close(sum(counts[:-1]), counts[-1], 1e-5):
         raise RunWhole("the loss is divided by something that doesn't add up over samples")
@@ -71,10 +74,10 @@ def judge(parts: Sequence[Sample], together: Sample | None, known: Verdict | Non
         for index, value in enumerate(together.values)
     ]
     averaged = any("mean" in names and "sum" not in names for its in rules for names in its.values())
-    if averaged and together.counted and not terms:
+    if averaged and not terms and (together.counted or (together.counts and not counts_tokens)):
         # With no graph to read the count from, a mean over tokens passes for one over samples on equal lengths.
         raise RunWhole("a result is a mean over a count that can differ between slices")
-    return Verdict(is_sum, rules)
+    return Verdict(is_sum, rules, counts_tokens)
 
 
 def _compare_gradients(parts: Sequence[Sample], together: Sample, weights: Sequence[float], tolerance: float) -> None:

@@ -1,4 +1,4 @@
-"""The dispatch mode under which a few samples are tried: it pins randomness and notices where rows meet."""
+"""The dispatch modes under which a few samples are tried: they pin randomness and notice where rows meet."""
 
 from __future__ import annotations
 
@@ -35,6 +35,8 @@ _REDUCING = {"sum", "nansum", "mean", "max", "min", "amax", "amin", "std", "var"
 _REDUCING |= {"median", "logsumexp", "linalg_vector_norm", "count_nonzero"}
 _REORDERING = {"sort", "topk", "kthvalue", "cumsum", "cumprod", "flip", "roll", "_softmax", "_log_softmax"}
 _KEEPING_A_COUNT = {"_to_copy", "clamp", "clamp_min", "maximum", "add", "mul", "div", "detach", "clone", "alias"}
+_MAY_MIX = _REDUCING | _REORDERING | {"randperm", "index", "index_select", "mm", "_local_scalar_dense"}
+_CROSS_ENTROPIES = ("nll_loss_forward", "nll_loss2d_forward")
 _SHAPE_ONLY = ("_like", "new_zeros", "new_ones", "new_full", "new_empty")
 _TOLERANCES = {torch.bfloat16: 4e-2, torch.float16: 8e-3}
 
@@ -44,7 +46,9 @@ class Watcher(OperatorMode):
         super().__init__()
         self.rows, self.dim, self.in_model = rows, dim, in_model
         self.sources = {storage_id(tensor): Source.ROWS for tensor in samples}
-        self.counted = False  # something was averaged over a count that depends on the data
+        self.escaped = False  # a statistic of the batch became a Python number
+        self.made_in_model: set[int] = set()
+        self.counted = False  # something besides a cross-entropy was averaged over a count that depends on the data
         self.tolerance = 1e-4  # for comparing results, from the lowest precision that was used
 
     def source(self, tensor: torch.Tensor) -> Source:
@@ -58,7 +62,11 @@ class Watcher(OperatorMode):
         for output in outputs:
             tf32 = 4e-3 if output.is_cuda else 0.0
             self.tolerance = max(self.tolerance, _TOLERANCES.get(output.dtype, tf32))
+        if name == "_local_scalar_dense" and not self.in_model():
+            self.escaped |= self.source(args[0]) == Source.MIXED
         if outputs and not in_backward():
+            if self.in_model():
+                self.made_in_model.update(map(storage_id, outputs))
             inputs = tensors_in(list(named.values()))
             self.counted |= _counts(name, named) or (name == "div" and self.source(inputs[-1]) > Source.ROWS)
             source = self._source_of(name, named, inputs, outputs[0], is_random(operator))
@@ -108,7 +116,7 @@ class Watcher(OperatorMode):
 def _counts(name: str, named: dict[str, Any]) -> bool:
     if name == "index":
         return any(index is not None and index.dtype == torch.bool for index in named["indices"])
-    return name in ("masked_select", "nonzero") or (name.startswith("nll_loss") and named.get("reduction") == 1)
+    return name in ("masked_select", "nonzero")
 
 
 def _pinned(operator: Any, name: str, named: dict[str, Any]) -> Any:
@@ -158,3 +166,21 @@ def _check_indices(name: str, named: dict[str, Any]) -> None:
     for indices, size in pairs:
         if indices.numel() and int(indices.max()) >= size:
             raise IndexError(f"index {int(indices.max())} is out of range for a dimension of {size}")
+
+
+class Census(OperatorMode):
+    """Notes the operators that could mix rows, and what each cross-entropy was averaged over."""
+
+    def __init__(self, in_model: Callable[[], bool]) -> None:
+        super().__init__()
+        self.in_model = in_model
+        self.operators: set[str] = set()  # outside the models
+        self.counts: list[float] = []
+
+    def run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        name, result = operator_name(operator).removesuffix("_"), operator(*args, **kwargs)
+        if name in _MAY_MIX and not self.in_model():
+            self.operators.add(name)
+        if name in _CROSS_ENTROPIES and args[3] == 1 and not in_backward():
+            self.counts.append(float(result[1]))
+        return result
