@@ -51,7 +51,6 @@ def test_a_fake_mode_is_noticed():
         (aten.randn.default, {"reads", "allocates", "seeded"}),
         (torch.ops._c10d_functional.all_reduce.default, {"reads", "collective"}),
     ],
-    ids=str,
 )
 def test_traits(operator, expected):
     assert {name for name, value in vars(traits_of(operator)).items() if value is True} == expected
