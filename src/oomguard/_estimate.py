@@ -122,7 +122,7 @@ class _Rehearsal:
             seen = site, shape
             return setting
 
-        vars(self.planner)["choose"] = choose
+        self.planner.pace.choose = choose  # type: ignore[method-assign]
         unguarded, peaks = max(self.update(), self.update()), {}  # the second has the optimizer's state throughout
         self.planner.troubled = True
         for adapter in self.job.adapters():
