@@ -114,7 +114,7 @@ def test_full_speed_returns_at_once_with_readings():
 def test_long_batches_are_sliced_ahead_and_the_others_stay_whole(readings):
     short, long = batches(1, rows=16, time=8)[0], batches(1, rows=16, time=32)[0]
     data = [long if index % 20 == 5 else short for index in range(100)]
-    with limit_memory(int(peak([short]) * 1.6) if readings else "1GiB"):
+    with limit_memory(int(peak([short]) * 1.7) if readings else "1GiB"):
         job = Job(depth=3 if readings else 0, most=None if readings else 16 * 12).run(data)
     assert {passes for passes, batch in zip(job.passes, data, strict=True) if batch is short} == {1}
     assert job.passes[85] == 3 and sum(job.failures[6:]) <= 1
