@@ -92,7 +92,7 @@ def fits(step, job, limit, steps=1):
 
 
 def fixed_settings(job, limit):
-    """With and without checkpointing, the two largest slice sizes that fit. Smaller ones only add passes."""
+    """The two largest slice sizes that fit, and the largest with checkpointing. Smaller ones only add passes."""
     sizes = sorted({-(-job.rows // passes) for passes in range(1, job.rows + 1)}, reverse=True)
     settings = {}
     for checkpointing in (False, True):

@@ -1,6 +1,5 @@
 """Scaled-down twins of benchmarks/cases.py, trained for real under a limit."""
 
-import gc
 import runpy
 import sys
 from pathlib import Path
@@ -12,14 +11,6 @@ from oomguard import oomguard
 from oomguard.testing import limit_memory
 
 CASES = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks" / "cases.py"))["CASES"]
-
-
-@pytest.fixture(scope="module", autouse=True)
-def frozen_libraries():
-    """Every OOM makes the guard pass over all objects, most of which are the libraries' own."""
-    gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 def twin(name):

@@ -1,7 +1,6 @@
 """`estimate` against the same steps on real tensors."""
 
 import dataclasses
-import gc
 import logging
 import random
 
@@ -15,14 +14,6 @@ from torch import nn
 
 from oomguard import estimate, oomguard
 from oomguard.testing import limit_memory
-
-
-@pytest.fixture(scope="module", autouse=True)
-def frozen_libraries():
-    """Every OOM makes the guard pass over all objects, most of which are the libraries' own."""
-    gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 def training(model, loss_of):

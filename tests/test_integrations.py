@@ -1,7 +1,6 @@
 """Trainer and Lightning runs that meet an OOM end as their undisturbed runs do."""
 
 import contextlib
-import gc
 import pickle
 import subprocess
 import sys
@@ -22,14 +21,6 @@ from oomguard.testing import inject_oom, limit_memory
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 PHASES = ["forward", "backward", "optimizer"]
-
-
-@pytest.fixture(scope="module", autouse=True)
-def frozen_libraries():
-    """Every OOM makes the guard pass over all objects, most of which are the libraries' own."""
-    gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 def flat(model):

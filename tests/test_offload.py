@@ -1,7 +1,6 @@
 """Each part of `offload`, `guard.place`, and what the guard says about memory."""
 
 import copy
-import gc
 import io
 import re
 
@@ -17,14 +16,6 @@ from oomguard._memory.simulator import Simulator
 from oomguard._memory.sizes import parse_size
 
 ENDLESS = 1 << 40
-
-
-@pytest.fixture(scope="module", autouse=True)
-def frozen_libraries():
-    """Every OOM makes the guard pass over all objects, most of which are the libraries' own."""
-    gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 class Card(Simulator):

@@ -10,11 +10,17 @@ from torch import nn
 from oomguard._internals.distributed import can_use_bucket_views, is_ddp, use_bucket_views
 from oomguard._job import Site
 from oomguard._memory.sizes import format_size
+from oomguard._records import LadderExhausted
 from oomguard._rungs import Rung, Situation
 from oomguard._tuner import WHOLE
 
 if TYPE_CHECKING:
     from oomguard._planner import Planner
+
+_CHANGES = {
+    "8bit": "Adam's moments are kept in 8 bits. This is not exact",
+    "paged": "optimizer state moves to host memory when space is short",
+}
 
 
 class Agreement:
@@ -53,12 +59,14 @@ class Agreement:
             for ddp in self._copying_replicas():
                 use_bucket_views(ddp)
             self._done(site, "all ranks drop DDP's second copy of the gradients (same result)")
-        if not after_update and ranks.is_due("8bit") and not planner.eight_bit.in_force(WHOLE):
-            planner.eight_bit.convert()
-            self._done(site, "8bit on all ranks: Adam's moments are kept in 8 bits. This is not exact", warn="8bit")
-        if not after_update and ranks.is_due("paged") and not planner.paged.in_force(WHOLE):
-            planner.paged.convert()
-            self._done(site, "paged on all ranks: optimizer state moves to host memory when space is short")
+        for rung in () if after_update else (planner.eight_bit, planner.paged):
+            if ranks.is_due(rung.name) and not rung.in_force(WHOLE):
+                if problem := rung.follow():
+                    text = f"Another rank needs {rung.name}, and replicas would drift unless all take it: {problem}."
+                    fix = f"Set up every machine alike, or leave {rung.name} off the ladder."
+                    raise LadderExhausted(ranks.stop_all(f"{text} {fix}"))
+                warn = "8bit" if rung is planner.eight_bit else ""
+                self._done(site, f"{rung.name} on all ranks: {_CHANGES[rung.name]}", warn)
 
     def _done(self, site: Site, text: str, warn: str = "") -> None:
         self.planner.troubled, self.planner.pace.offload_stays_at = True, None

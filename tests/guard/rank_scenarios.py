@@ -1,6 +1,7 @@
 """What each process of test_several_ranks.py runs."""
 
 import contextlib
+import gc
 import logging
 import pickle
 import random
@@ -24,6 +25,7 @@ from oomguard import LadderExhausted, oomguard
 from oomguard.testing import inject_oom, limit_memory
 
 FORMS = ("decorator", "no source", "attempts", "with", "whole loop")
+TIGHT = {"rows": 1, "time": 2, "width": 128, "adam": True, "steps": 8}  # mostly optimizer state
 
 
 class SyncedNorm(nn.Module):
@@ -192,12 +194,11 @@ def the_rest():
     yield "fsdp", scenario("decorator", "fsdp", limited(0.6), time=64)
     yield "fsdp, one sample", scenario("decorator", "fsdp", limited(0.75), rows=1, time=512)
     yield "fsdp, backward", scenario("attempts", "fsdp", injected(step=1, phase="backward"), on=(0,))
-    tight = {"rows": 1, "time": 2, "width": 128, "adam": True, "steps": 8}
-    yield "bucket views", scenario("decorator", None, lambda _: limit_memory(int(4.6 * weight_bytes())), **tight)
+    yield "bucket views", scenario("decorator", None, lambda _: limit_memory(int(4.6 * weight_bytes())), **TIGHT)
     for rung in ("8bit", "paged"):
         yield (
             rung,
-            scenario("decorator", "views", lambda _: limit_memory(int(3.7 * weight_bytes())), ladder=[rung], **tight),
+            scenario("decorator", "views", lambda _: limit_memory(int(3.7 * weight_bytes())), ladder=[rung], **TIGHT),
         )
     yield "log", logged()
     yield "unsupported", unsupported()
@@ -264,22 +265,29 @@ CHECKS = {
 }
 
 
-def fatal(failing):
-    try:
-        train("decorator", None, inject_oom(step=2, above=0) if dist.get_rank() == failing else nothing())
-    except LadderExhausted as stopped:
-        yield "error", str(stopped)
+def no_rung_left():
+    with pytest.raises(LadderExhausted) as stopped:
+        train("decorator", None, inject_oom(step=2, above=0) if dist.get_rank() == 2 else nothing())
+    yield "error", str(stopped.value)
+
+
+def cannot_follow():
+    """Rank 1 needs 8-bit state, and rank 0 has no bitsandbytes."""
+    if dist.get_rank() == 0:
+        sys.modules["bitsandbytes"] = None
+    limit = limit_memory(int(3.7 * weight_bytes())) if dist.get_rank() == 1 else nothing()
+    with pytest.raises(LadderExhausted) as stopped:
+        train("decorator", "views", limit, ladder=["8bit"], **TIGHT)
+    yield "error", str(stopped.value)
 
 
 def main(folder, ranks, group, rank):
     store = dist.FileStore(f"{folder}/store", int(ranks))
     dist.init_process_group("gloo", store=store, rank=int(rank), world_size=int(ranks), timeout=timedelta(seconds=30))
     logging.getLogger("oomguard").addHandler(logging.NullHandler())
-    scenarios = {"forms": forms, "variants": variants, "the rest": the_rest, "three": three_ranks}.get(
-        group, lambda: fatal(int(group[-1]))
-    )
+    gc.freeze()  # as in conftest.py
     results = {}
-    for name, outcome in scenarios():
+    for name, outcome in globals()[group]():
         results[name] = outcome
         print("done:", name, file=sys.stderr)
     Path(folder, f"{rank}.pickle").write_bytes(pickle.dumps(results))

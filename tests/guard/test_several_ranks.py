@@ -40,7 +40,7 @@ def check(outcomes, tolerance=1e-5):
         assert outcome["collectives"] == outcome["undisturbed collectives"]
 
 
-@pytest.mark.parametrize(("ranks", "group"), [(2, "forms"), (2, "variants"), (2, "the rest"), (3, "three")])
+@pytest.mark.parametrize(("ranks", "group"), [(2, "forms"), (2, "variants"), (2, "the_rest"), (3, "three_ranks")])
 def test_ranks_recover_with_the_same_collectives(ranks, group, tmp_path, subtests):
     results = launch(tmp_path, ranks, group)
     for name in results[0]:
@@ -48,8 +48,8 @@ def test_ranks_recover_with_the_same_collectives(ranks, group, tmp_path, subtest
             rank_scenarios.CHECKS.get(name, check)([result[name] for result in results])
 
 
-@pytest.mark.parametrize("failing", [0, 2])
-def test_a_rank_that_cannot_recover_stops_all_with_one_error(failing, tmp_path):
-    results = launch(tmp_path, 3, f"fatal {failing}")
+@pytest.mark.parametrize(("ranks", "group", "failing"), [(3, "no_rung_left", 2), (2, "cannot_follow", 0)])
+def test_a_rank_that_cannot_recover_stops_all_with_one_error(ranks, group, failing, tmp_path):
+    results = launch(tmp_path, ranks, group)
     assert len({result["error"] for result in results}) == 1
     assert results[0]["error"].startswith(f"Rank {failing} can't go on")

@@ -61,6 +61,12 @@ def card(size=NO_ROOM_FOR_STATE):
     assert memory.device.mixed == []
 
 
+def test_paging_is_skipped_where_there_is_no_card():
+    job = Job()
+    with pytest.raises(LadderExhausted, match="paging needs a CUDA device"), inject_oom(above=0):
+        job.train(range(1), oomguard(job.step, ladder=["paged"]))
+
+
 def test_the_job_dies_unguarded():
     job = Job()
     with pytest.raises(torch.OutOfMemoryError), card():

@@ -346,7 +346,6 @@ def test_fake_tensors(storage, options):
         (Subclass, Storage(paged=True), "not torch.optim's Adam"),
         (partial(Adam, amsgrad=True), Storage(quantized=True), "amsgrad"),
         (bitsandbytes_adamw, Storage(quantized=True), "already 8-bit"),
-        (AdamW, Storage(paged=True), "needs a CUDA device"),
         (AdamW, Storage(host_bytes=1), "no host memory"),
     ],
 )

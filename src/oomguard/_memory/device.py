@@ -94,11 +94,13 @@ class Device:
 
     def paging_problem(self) -> str | None:
         """Why `paged_zeros` doesn't work here, or None if it does."""
-        return f"paging needs a CUDA device, and this is {self.where.type}"
+        return None if self.where.type == "cpu" else f"paging needs a CUDA device, and this is {self.where.type}"
 
     def paged_zeros(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         """Memory for bitsandbytes' kernels that the driver moves to the host when the device is full."""
-        raise RuntimeError(self.paging_problem())
+        if problem := self.paging_problem():
+            raise RuntimeError(problem)
+        return torch.zeros(tuple(shape), dtype=dtype)  # frees nothing, but keeps in step with a rank that pages
 
     def stop_spilling(self) -> Callable[[], None] | None:
         """Where the driver would spill to system RAM in silence, cap the allocator and return the undo."""

@@ -10,7 +10,7 @@ from torch import nn
 from oomguard._memory.sizes import format_size
 from oomguard._optim import Adapter, Storage
 from oomguard._rungs.rung import USED_UP, Rung, Situation
-from oomguard._tuner import Setting
+from oomguard._tuner import WHOLE, Setting
 
 _NEGLIGIBLE = 0.05  # of the memory, as for a LoRA
 
@@ -44,6 +44,12 @@ class _StateRung(Rung):
             - sum(adapter.state_bytes(device, self.wanted(adapter.storage), embeddings))
             for adapter in self._able()
         )
+
+    def follow(self) -> str | None:
+        """Take the rung because another rank has, or say why this one can't."""
+        adapters, device = self.job.adapters(search=True), self.job.device
+        self.convert()
+        return None if self.in_force(WHOLE) else adapters[0].problem(self.wanted(adapters[0].storage), device)
 
     def convert(self) -> None:
         for adapter in self._able():
@@ -85,6 +91,11 @@ class Paged(_StateRung):
 
     def wanted(self, storage: Storage) -> Storage:
         return replace(storage, paged=True)
+
+    def obstacle(self, situation: Situation) -> str | None:
+        if not self.job.device.has_host:
+            return f"paging needs a CUDA device, and this is {self.job.device.where.type}"
+        return super().obstacle(situation)
 
     def apply(self, situation: Situation) -> str:
         saved = format_size(self.saves(situation))

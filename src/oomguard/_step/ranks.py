@@ -60,6 +60,7 @@ class Ranks:
 
     def stop_all(self, text: str) -> str:
         """Stop every rank, and return the text that they all raise: that of the first rank to fail."""
+        text = f"Rank {self.rank} can't go on, so all ranks stop. {text}"
         with contextlib.suppress(RuntimeError):  # the store goes with rank 0
             self.post(fatal=text)
             self.poll()

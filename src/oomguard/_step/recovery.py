@@ -99,7 +99,7 @@ class Recovery:
             "exhausted", self.site, self.step.setting, self.step.phase, "out of memory, with nothing left to try"
         )
         if self.job.ranks is not None:
-            text = self.job.ranks.stop_all(f"Rank {self.job.ranks.rank} can't go on, so all ranks stop. {text}")
+            text = self.job.ranks.stop_all(text)
         raise LadderExhausted(text) from error
 
     def give_up_in_place(self, error: BaseException) -> NoReturn:
