@@ -24,7 +24,7 @@ from oomguard import oomguard
 from oomguard.testing import limit_memory
 
 WARM_UP = 18
-IMPORT = "import torch, time; t = time.perf_counter(); from oomguard import oomguard; print(time.perf_counter() - t)"
+TIMED = "import torch, time; start = time.perf_counter(); {}; print(time.perf_counter() - start)"
 
 
 def contenders(tensors, width, rows, parallel=None):
@@ -120,8 +120,10 @@ def main():
     report(3000, 128, rounds // 8)
     with tempfile.TemporaryDirectory() as cache:  # of bytecode, which an installed package has
         environment = {**os.environ, "PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": cache}
-        imports = [float(subprocess.check_output([sys.executable, "-c", IMPORT], env=environment)) for _ in range(5)]
-    print(f"Importing the guard after torch: {statistics.median(imports) * 1e3:.0f} ms")
+        for statement in ("import oomguard", "from oomguard import oomguard"):
+            command = [sys.executable, "-c", TIMED.format(statement)]
+            times = [float(subprocess.check_output(command, env=environment)) for _ in range(5)]
+            print(f"`{statement}` after torch: {statistics.median(times) * 1e3:.0f} ms")
 
 
 if __name__ == "__main__":
