@@ -13,9 +13,9 @@ from pydoc_data.topics import topics
 import torch
 import torch.nn.functional as F
 
+from oomguard._images import shrink
 from oomguard._memory.device import device_for
 from oomguard._optim import Adapter, Storage
-from oomguard._step.images import shrink
 
 SWITCH_AT = 3
 

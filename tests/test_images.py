@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch._subclasses import FakeTensorMode
 
-from oomguard._step.images import CannotShrink, shrink
+from oomguard._images import CannotShrink, shrink
 from oomguard.testing import limit_memory
 
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from oomguard._images import CannotShrink
 from oomguard._job import Job
 from oomguard._rungs.rung import USED_UP, Rung, Situation
-from oomguard._step.images import CannotShrink
 from oomguard._tuner import Setting, Shape
 
 

@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
+from oomguard._images import CannotShrink, shrink
 from oomguard._internals.dispatch import version
 from oomguard._memory.errors import classify
 from oomguard._step.attempts import Attempt, Whole
 from oomguard._step.batch import Batch, Part
 from oomguard._step.gradients import Ledger
-from oomguard._step.images import CannotShrink, shrink
 from oomguard._step.repeats import Probe, Slice, Slices
 from oomguard._step.rollback import Buffers, RandomState
 from oomguard._step.signals import CollectiveAhead, ProbeAgain, RunWhole, StartAgain
