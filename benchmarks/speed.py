@@ -7,6 +7,7 @@ same limit. On a CPU the limit is simulated, which adds a cost to every operator
 """
 
 import argparse
+import gc
 import logging
 import statistics
 import time
@@ -118,9 +119,12 @@ def measure(job, limit, rounds):
     }
     steps = {**settings, **others}
     times = {name: [] for name in steps}
+    gc.collect()
+    gc.freeze()  # or a full collection over the libraries' own objects lands on whichever contender is running
     for turn in range(rounds):
         for name in list(steps)[:: -1 if turn % 2 else 1]:
             times[name].append(seconds(steps[name], job, limit))
+    gc.unfreeze()
     best = min(settings, key=lambda name: statistics.median(times[name]))
     ratios = {name: statistics.median(b / t for b, t in zip(times[best], times[name], strict=True)) for name in others}
     failures = sum(event.kind in ("rung", "retry", "back") for event in guarded.guard.events)
@@ -152,7 +156,7 @@ def plot(results, path):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--only", choices=WORKLOADS)
     parser.add_argument("--plot", help="where to write the plot")
     arguments = parser.parse_args()

@@ -1,5 +1,7 @@
 """The three jobs that the speed benchmarks train, built from configs. They are larger on a GPU."""
 
+import ctypes
+import platform
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -10,6 +12,12 @@ from torch.utils.checkpoint import checkpoint
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 LARGE = DEVICE == "cuda"
+
+if not LARGE and platform.libc_ver()[0] == "glibc":
+    # Keep freed memory, as CUDA's allocator does. Page faults would bill each contender for the one before it.
+    M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
+    ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, -1)
+    ctypes.CDLL(None).mallopt(M_MMAP_MAX, 0)
 
 
 @dataclass
