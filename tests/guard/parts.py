@@ -91,7 +91,7 @@ class FailAt(TorchDispatchMode):
         self.points, self.seen, self.fired, self.armed = set(points), 0, 0, True
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        returns = func._schema.returns
+        returns = func._schema.returns if func.namespace != "c10d" else ()  # collectives work in place
         if self.armed and any("Tensor" in str(result.type) and result.alias_info is None for result in returns):
             self.seen += 1
             if self.seen - 1 in self.points:

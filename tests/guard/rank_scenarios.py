@@ -191,9 +191,10 @@ def variants():
 
 
 def the_rest():
-    yield "fsdp", scenario("decorator", "fsdp", limited(0.6), time=64)
-    yield "fsdp, one sample", scenario("decorator", "fsdp", limited(0.75), rows=1, time=512)
-    yield "fsdp, backward", scenario("attempts", "fsdp", injected(step=1, phase="backward"), on=(0,))
+    if hasattr(torch.cpu.Stream, "record_event"):  # or FSDP2 itself doesn't run on a CPU
+        yield "fsdp", scenario("decorator", "fsdp", limited(0.6), time=64)
+        yield "fsdp, one sample", scenario("decorator", "fsdp", limited(0.75), rows=1, time=512)
+        yield "fsdp, backward", scenario("attempts", "fsdp", injected(step=1, phase="backward"), on=(0,))
     yield "bucket views", scenario("decorator", None, lambda _: limit_memory(int(4.6 * weight_bytes())), **TIGHT)
     for rung in ("8bit", "paged"):
         yield (

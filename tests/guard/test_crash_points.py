@@ -95,6 +95,25 @@ def test_random_schedules_of_ooms(form, seed):
     assert total == pytest.approx(expected_total, rel=1e-6)
 
 
+def test_gradient_hooks_outlive_a_failure_in_a_recomputed_block():
+    (x, y), expected = batches(1, rows=2, time=2)[0], Net(width=4, depth=2)
+    token_loss(expected(x), y).backward()
+
+    def run(failing):
+        model, seen = Net(width=4, depth=2), []
+        weight = model.blocks[0].norm.weight
+        weight.register_hook(seen.append)
+        model.edge = torch.autograd.graph.get_gradient_edge(weight)  # kept alive, as DDP does
+        step = oomguard(lambda: token_loss(model(x), y).backward(), ladder=["checkpoint"])
+        with failing:
+            step()
+        assert torch.equal(seen[-1], expected.blocks[0].norm.weight.grad)
+        return failing.seen
+
+    for point in range(10, run(FailAt([3]))):
+        run(FailAt([3, point]))
+
+
 def test_a_long_run_with_random_ooms_stays_bounded():
     model = nn.Sequential(nn.Linear(8, 5))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)

@@ -57,7 +57,8 @@ def intercept_backward(handle: Callable[[Backward], Any]) -> Undo:
     def intercepted(
         outputs: Any, gradients: Any, retain: bool, create: bool, inputs: Any, *unreachable: bool, **options: Any
     ) -> Any:
-        options.update(zip(["allow_unreachable"], unreachable, strict=False))
+        if unreachable:
+            options["allow_unreachable"] = unreachable[0]
         return handle(Backward(engine, tuple(outputs), tuple(gradients), retain, create, inputs, options))
 
     return patch(torch.autograd, "_engine_run_backward", intercepted)
@@ -161,6 +162,13 @@ def noting_changed_gradients(parameters: Iterable[torch.Tensor]) -> Iterator[lis
         for table, key, hook in hooks:
             if key in table:
                 table[key] = hook
+
+
+def revive_hooks(parameters: Iterable[torch.Tensor]) -> None:
+    """torch 2.6 disconnects a weight's gradient hooks when a traceback was the last to hold its unpacked copy."""
+    for parameter in parameters:
+        if (table := parameter._backward_hooks) is not None:
+            parameter._backward_hooks = table
 
 
 def storage_id(tensor: torch.Tensor) -> int:

@@ -140,6 +140,8 @@ class WholeUpdate(Update):
         state = [tensor for parameter in self._parameters for tensor in store.tensors(parameter)]
         self._state_storages = {id(storage) for tensor in state for storage in storages_of(tensor)}
         state.clear()
+        for tensor in self._inputs:
+            storages_of(tensor)  # gets its id now, and not one that a freed temporary's writes were counted under
         mode = StreamOperators(store.host, self.device, self.relieve)
         self._writes = mode.writes  # keeping the mode would make a cycle that holds the gradients
         undos: list[Undo] = [group_by_parameter()]

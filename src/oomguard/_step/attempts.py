@@ -9,7 +9,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from oomguard._internals.autograd import Backward, leaf_of, next_node_number, node_number, repack_saved, walk
+from oomguard._internals.autograd import (
+    Backward,
+    leaf_of,
+    next_node_number,
+    node_number,
+    repack_saved,
+    revive_hooks,
+    walk,
+)
 from oomguard._memory.errors import classify
 from oomguard._step.gradients import Ledger, leaves_of
 from oomguard._step.models import locals_of
@@ -82,6 +90,7 @@ class Attempt:
         if abandoned:
             self.outcome = error
             release(error)
+            revive_hooks(self._step.job.models.parameters())
             self._drop_dead_tensors(traceback)
         return abandoned
 

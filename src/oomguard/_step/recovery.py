@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import traceback
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
@@ -13,7 +14,7 @@ from torch import nn
 
 from oomguard._internals.dispatch import in_backward
 from oomguard._memory.errors import Oom, classify
-from oomguard._memory.retry import retrying
+from oomguard._memory.retry import RetryOperators, retrying
 from oomguard._planner import Stuck
 from oomguard._records import LadderExhausted
 from oomguard._rungs import Situation
@@ -122,7 +123,8 @@ class Recovery:
     def protect(self, call: Callable[[], T]) -> T:
         """Run a piece of the guard's own work, which changes nothing if it fails."""
         before, self.step.phase = self.step.phase, "the guard's own work"
-        result = retrying(call, self.relieve)
+        with RetryOperators(self.relieve) if self.failures else nullcontext():  # under pressure, keep what is done
+            result = retrying(call, self.relieve)
         self.step.phase = before
         return result
 
