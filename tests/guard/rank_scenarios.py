@@ -6,6 +6,7 @@ import logging
 import pickle
 import random
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from pathlib import Path
 
@@ -22,6 +23,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 from torch.nn.parallel import DistributedDataParallel
 
 from oomguard import LadderExhausted, oomguard
+from oomguard._step.ranks import Ranks
 from oomguard.testing import inject_oom, limit_memory
 
 FORMS = ("decorator", "no source", "attempts", "with", "whole loop")
@@ -202,6 +204,7 @@ def the_rest():
             scenario("decorator", "views", lambda _: limit_memory(int(3.7 * weight_bytes())), ladder=[rung], **TIGHT),
         )
     yield "log", logged()
+    yield "busy channel", busy_channel()
     yield "unsupported", unsupported()
 
 
@@ -224,6 +227,21 @@ def logged():
     train("decorator", None, inject_oom(above=6) if dist.get_rank() else nothing())
     logging.getLogger("oomguard").removeHandler(handler)
     return lines
+
+
+def busy_channel():
+    """Reads from another thread, as the guard's own does, while this one posts."""
+    heard = []
+    ranks = Ranks(heard.append)
+    with ThreadPoolExecutor() as pool:
+        reading = pool.submit(lambda: [ranks.poll() for _ in range(500)])
+        for number in range(200):
+            ranks.post(event=number)
+        reading.result()
+    dist.barrier()
+    ranks.poll()
+    ranks.close()
+    return len(heard)
 
 
 def unsupported():
@@ -252,6 +270,10 @@ def check_log(lines):
     assert lines[1] == [] and len(lines[0]) == 1 and "rank 1, step 0: out of memory" in lines[0][0]
 
 
+def check_channel(counts):
+    assert counts == [400, 0]
+
+
 def check_unsupported(outcomes):
     message = "tensor parallelism is not supported: an out-of-memory error will not be retried"
     assert outcomes == [(torch.OutOfMemoryError, 1, [message])] * 2
@@ -262,6 +284,7 @@ CHECKS = {
     "8bit": check_state_rung,
     "paged": check_state_rung,
     "log": check_log,
+    "busy channel": check_channel,
     "unsupported": check_unsupported,
 }
 

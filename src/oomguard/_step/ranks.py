@@ -17,6 +17,8 @@ from oomguard._internals.distributed import break_connections, side_channel
 
 _POLL_SECONDS = 0.5
 _channels = itertools.count()  # every rank meets its parallel models in the same order
+# A read that waits for a message blocks this process's whole connection, so none may begin while one is half posted.
+_lock = threading.RLock()
 
 
 class Ranks:
@@ -28,13 +30,14 @@ class Ranks:
         self.fatal: str | None = None
         self._store = side_channel(f"oomguard/{next(_channels)}")
         self._read = 0
-        self._lock, self._closed = threading.Lock(), threading.Event()
+        self._closed = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="oomguard", daemon=True)
         self._thread.start()
         atexit.register(self.close)
 
     def post(self, **message: Any) -> None:
-        self._store.set(str(self._store.add("posted", 1)), json.dumps({"rank": self.rank, **message}))
+        with _lock:
+            self._store.set(str(self._store.add("posted", 1)), json.dumps({"rank": self.rank, **message}))
 
     def wish(self, name: str, after: int) -> None:
         """No rank passes that reduction before this one reaches it, so all will have seen the wish by then."""
@@ -45,7 +48,7 @@ class Ranks:
         return self.wishes.get(name, self.reductions + 1) <= self.reductions
 
     def poll(self) -> None:
-        with self._lock:
+        with _lock:
             posted = self._store.add("posted", 0)
             while self._read < posted:
                 self._read += 1
