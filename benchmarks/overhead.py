@@ -28,9 +28,10 @@ TIMED = "import torch, time; start = time.perf_counter(); {}; print(time.perf_co
 
 
 def contenders(tensors, width, rows, parallel=None):
-    blocks = [nn.Sequential(nn.Linear(width, width), nn.LayerNorm(width), nn.GELU()) for _ in range(tensors // 4)]
+    norm = nn.BatchNorm1d if parallel == "DDP, BatchNorm" else nn.LayerNorm
+    blocks = [nn.Sequential(nn.Linear(width, width), norm(width), nn.GELU()) for _ in range(tensors // 4)]
     model = nn.Sequential(*blocks).to(DEVICE)
-    if parallel == "DDP":
+    if parallel in ("DDP", "DDP, BatchNorm"):
         model = nn.parallel.DistributedDataParallel(model)
     elif parallel == "FSDP2":
         model = nn.Sequential(*(model[start : start + 15] for start in range(0, len(model), 15)))
@@ -112,6 +113,7 @@ def main():
             torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
         dist.init_process_group()
         report(300, 512, rounds // 3, "DDP")
+        report(300, 512, rounds // 3, "DDP, BatchNorm")
         report(300, 512, rounds // 15, "FSDP2")
         return
     print("| Tensors | Unguarded step | Form | Time | Added | Peak memory |\n|" + " --- |" * 6)

@@ -6,6 +6,7 @@ import logging
 import pickle
 import random
 import sys
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from pathlib import Path
@@ -24,6 +25,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from oomguard import LadderExhausted, oomguard
 from oomguard._step.ranks import Ranks
+from oomguard._step.step import running
 from oomguard.testing import inject_oom, limit_memory
 
 FORMS = ("decorator", "no source", "attempts", "with", "whole loop")
@@ -44,10 +46,21 @@ class SyncedNorm(nn.Module):
         return (x - mean) * self.scale
 
 
+class FailBeforeTheModel(FailAt):
+    """Fails once, from the third step on, where DDP broadcasts buffers or builds its buckets again."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        late = running and running[-1].site.visits >= 2
+        self.armed = late and any(frame.f_code.co_name == "_pre_forward" for frame, _ in traceback.walk_stack(None))
+        self.points = {0}
+        return super().__torch_dispatch__(func, types, args, kwargs)
+
+
 def build(variant, width):
     model = Net(width=width)
     if variant == "buffers":
         model.register_buffer("table", torch.full((3,), float(dist.get_rank())))
+        model.register_buffer("other", torch.ones(2))
     if variant == "synced norm":
         model.blocks[1].norm = SyncedNorm(width)
     if variant == "unused":
@@ -203,6 +216,8 @@ def the_rest():
             rung,
             scenario("decorator", "views", lambda _: limit_memory(int(3.7 * weight_bytes())), ladder=[rung], **TIGHT),
         )
+    for variant in ("buffers", "static", "window"):
+        yield f"{variant}, before the model", scenario("decorator", variant, lambda _: FailBeforeTheModel())
     yield "log", logged()
     yield "busy channel", busy_channel()
     yield "unsupported", unsupported()

@@ -91,17 +91,12 @@ class ModelCalls:
         return id(module) == self._first_root and all(not its or not stepped.isdisjoint(its) for its in models)
 
     def _prepare_replica(self, ddp: nn.Module, prepare: Callable[[], Any]) -> Any:
-        # DDP builds its buckets again in the second step, and that must not be left half done.
-        with (
-            RetryOperators(self.step.recovery.relieve)
-            if self.site.visits < 2 or self.planner.troubled
-            else nullcontext()
-        ):
+        # Broadcasting buffers and building the buckets again take collectives, and must not be left half done.
+        with RetryOperators(self.step.recovery.relieve):
             prepared = prepare()
         if self.step.attempt is not None and (stateful := [member for member in ddp.modules() if own_buffers(member)]):
-            self.step.attempt.note_buffers(
-                stateful, replacing=self.step.replicas.calls[ddp] == 1
-            )  # now they are rank 0's
+            first_call = self.step.replicas.calls[ddp] == 1
+            self.step.attempt.note_buffers(stateful, replacing=first_call)  # now they are rank 0's
         return prepared
 
     def _run_model(self, known: Any, module: nn.Module, call: Call, args: Any, kwargs: Any) -> Any:

@@ -71,9 +71,9 @@ class Parking:
     def evict(self, roots: Iterable[Node]) -> None:
         """Move what a graph that already exists has saved."""
         for node in walk(roots):
-            repack_saved(node, self._pack_or_keep, self.unpack)
+            repack_saved(node, self.pack_or_keep, self.unpack)
 
-    def _pack_or_keep(self, tensor: torch.Tensor) -> Parked | torch.Tensor:
+    def pack_or_keep(self, tensor: torch.Tensor) -> Parked | torch.Tensor:
         try:
             return self.pack(tensor)
         except RuntimeError:  # the host is full too; a hook that raised would leave the graph with nothing

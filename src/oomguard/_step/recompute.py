@@ -66,7 +66,7 @@ def evict_recomputed(parking: Parking) -> None:
         parking.evict([frame.inputs.grad_fn] if frame.inputs.grad_fn else [])
         for slot in filter(None, (reference() for reference in frame.slots)):
             if isinstance(slot.value, torch.Tensor):
-                slot.value = parking.pack(slot.value)
+                slot.value = parking.pack_or_keep(slot.value)
 
 
 def training_buffers(modules: Sequence[nn.Module], constant: dict[int, int]) -> Buffers | None:
