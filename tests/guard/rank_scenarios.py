@@ -46,13 +46,16 @@ class SyncedNorm(nn.Module):
         return (x - mean) * self.scale
 
 
-class FailBeforeTheModel(FailAt):
-    """Fails once, from the third step on, where DDP broadcasts buffers or builds its buckets again."""
+class FailInside(FailAt):
+    """Fails the first allocation that the named function makes, from that step on."""
+
+    def __init__(self, function, step):
+        super().__init__([0])
+        self.function, self.step = function, step
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        late = running and running[-1].site.visits >= 2
-        self.armed = late and any(frame.f_code.co_name == "_pre_forward" for frame, _ in traceback.walk_stack(None))
-        self.points = {0}
+        callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe()))
+        self.armed = running and running[-1].site.visits >= self.step and self.function in callers
         return super().__torch_dispatch__(func, types, args, kwargs)
 
 
@@ -217,7 +220,10 @@ def the_rest():
             scenario("decorator", "views", lambda _: limit_memory(int(3.7 * weight_bytes())), ladder=[rung], **TIGHT),
         )
     for variant in ("buffers", "static", "window"):
-        yield f"{variant}, before the model", scenario("decorator", variant, lambda _: FailBeforeTheModel())
+        yield f"{variant}, before the model", scenario("decorator", variant, lambda _: FailInside("_pre_forward", 2))
+    for variant in ("static", "unused"):
+        for function in ("_post_forward", "token_loss"):
+            yield f"{variant}, in {function}", scenario("decorator", variant, lambda _, f=function: FailInside(f, 0))
     yield "log", logged()
     yield "busy channel", busy_channel()
     yield "unsupported", unsupported()

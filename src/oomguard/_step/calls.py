@@ -71,6 +71,7 @@ class ModelCalls:
             return self._run_model(known, module, call, args, kwargs)
         if self.step.attempt is not None and has_fixed_schedule(module):
             self.step.attempt.refuse("this DDP expects the same backward pass in every step")
+            self.step.commit()  # it ties its first reduction to the outputs of this very call
         repeating = self.step.attempt is not None and self.step.attempt.repeats
         undos = self.step.replicas.install(module, repeating, functools.partial(self._prepare_replica, module))
         undos.append(
