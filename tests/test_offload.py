@@ -1,6 +1,7 @@
 """Each part of `offload`, `guard.place`, and what the guard says about memory."""
 
 import copy
+import dataclasses
 import io
 import re
 
@@ -190,6 +191,15 @@ def test_everything_comes_back_when_there_is_room(build):
     card.limit *= 3
     run(job, card, guard, steps=6)
     assert guard.plan.rungs == () and not on_host(card, job.model) and not any(state_on_host(card, job))
+
+
+@pytest.mark.parametrize("build", [large_state, frozen_trunk])
+def test_room_that_turns_out_not_to_be_there_is_survived(build, monkeypatch):
+    job, card, guard = fit(build, 0.6)
+    reading = card.reading
+    monkeypatch.setattr(card, "reading", lambda: dataclasses.replace(reading(), capacity=3 * card.limit))
+    run(job, card, guard)
+    assert torch.equal(job.moved(), run(made(build), Card(), steps=6).moved()) and not card.mixed
 
 
 @pytest.mark.parametrize("build", [with_encoder, long_sample, large_state, frozen_trunk])

@@ -131,7 +131,12 @@ class Pace:
             return False  # nothing has been measured
         spare = reading.capacity * _HEADROOM - max(highest, reading.allocated) if reading else math.inf
         # Small amounts aren't worth a change of plan, and would make it restless.
-        returned = self.planner.offload.give_back(spare) if reading is None or spare > reading.capacity / 50 else 0
+        if reading is not None and spare <= reading.capacity / 50:
+            return False
+        returned = self.planner.offload.give_back(spare)
+        if returned is None:
+            self.offload_stays_at = reading.capacity if reading else None
+            self.postpone_probe()
         if returned:
             self._gave_back = True
             self.planner.tell(

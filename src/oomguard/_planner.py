@@ -69,8 +69,8 @@ class Planner:
             self.leaks.note(self.at_start)
         if not self._capped_once and device.has_host:
             self._capped_once, self._lift_cap = True, device.stop_spilling()
-        for stream in self.offload.streams.values() if self.troubled else ():
-            stream.settle()
+        if self.troubled:
+            self.offload.settle()
 
     def close(self) -> None:
         for rung in reversed(self.rungs.values()):

@@ -96,8 +96,24 @@ class Offload(Rung):
             Stream(self.job, model, units_of(model), self.streams)
         return self.streams[model]  # type: ignore[no-any-return]
 
-    def give_back(self, spare: float) -> int:
-        """Return to the device, dearest first, what fits in `spare` bytes."""
+    def give_back(self, spare: float) -> int | None:
+        """Return to the device, dearest first, what fits in `spare` bytes. None if the room was not there."""
+        weights = [(stream, stream.on_host) for stream in self.streams.values()]
+        states = [(adapter, adapter.storage) for adapter in self.job.adapters()]
+        try:
+            return self._give_back(spare)
+        except Exception as error:
+            if classify(error) is None:
+                raise
+        # It was in pieces, or another process has just taken it.
+        self.settle()
+        for stream, on_host in weights:
+            stream.grow(on_host - stream.on_host)
+        for adapter, storage in states:
+            adapter.store(storage, self.job.device)
+        return None
+
+    def _give_back(self, spare: float) -> int:
         streams = sorted(self.streams.items(), key=lambda item: self._is_idle(item[0]))
         busy = [stream.shrink for model, stream in streams if not self._is_idle(model)]
         idle = [stream.shrink for model, stream in streams if self._is_idle(model) and model in self.job.models.known]
@@ -105,6 +121,10 @@ class Offload(Rung):
         for shrink in [*busy, *(functools.partial(self._return_state, a) for a in self.job.adapters()), *idle]:
             returned += shrink(spare - returned)
         return returned
+
+    def settle(self) -> None:
+        for stream in self.streams.values():
+            stream.settle()
 
     def undo(self) -> None:
         self.restore_gradients()

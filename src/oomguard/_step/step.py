@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -81,7 +81,8 @@ class Step:
             self.recovery.free_training_memory()
 
     def take_shape(self, shape: Shape) -> None:
-        self.shape, self.setting = shape, self.planner.pace.choose(self.site, shape)
+        with self.without_net() if self.planner.troubled else nullcontext():  # what doesn't fit stays on the host
+            self.shape, self.setting = shape, self.planner.pace.choose(self.site, shape)
 
     def finish(self) -> None:
         """After the step has run to its end."""
