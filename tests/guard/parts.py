@@ -1,6 +1,7 @@
 """Models and comparisons that the guard's tests share."""
 
 import contextlib
+import functools
 
 import torch
 import torch.nn.functional as F
@@ -83,6 +84,12 @@ def peak_of(run):
 nothing = contextlib.nullcontext
 
 
+@functools.cache
+def allocates(func):
+    returns = func._schema.returns if func.namespace != "c10d" else ()  # collectives work in place
+    return any("Tensor" in str(result.type) and result.alias_info is None for result in returns)
+
+
 class FailAt(TorchDispatchMode):
     """Counts the operators that allocate while `armed`, and fails those whose numbers are given."""
 
@@ -91,8 +98,7 @@ class FailAt(TorchDispatchMode):
         self.points, self.seen, self.fired, self.armed = set(points), 0, 0, True
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        returns = func._schema.returns if func.namespace != "c10d" else ()  # collectives work in place
-        if self.armed and any("Tensor" in str(result.type) and result.alias_info is None for result in returns):
+        if self.armed and allocates(func):
             self.seen += 1
             if self.seen - 1 in self.points:
                 self.fired += 1

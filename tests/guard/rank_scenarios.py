@@ -1,6 +1,7 @@
 """What each process of test_several_ranks.py runs."""
 
 import contextlib
+import functools
 import gc
 import logging
 import pickle
@@ -170,11 +171,17 @@ def train(form, variant, context, steps=4, rows=11, time=16, width=16, adam=Fals
     }
 
 
-def scenario(form, variant, disturb, on=(1,), **options):
-    """`disturb` makes a context from the undisturbed run's peak."""
-    with limit_memory("1GiB") as memory:
-        undisturbed = train("plain", variant, nothing(), **{k: v for k, v in options.items() if k != "ladder"})
-    outcome = train(form, variant, disturb(memory.peak) if dist.get_rank() in on else nothing(), **options)
+@functools.cache
+def undisturbed_run(variant, measured, **options):
+    with limit_memory("1GiB") if measured else nothing() as memory:
+        return train("plain", variant, nothing(), **options), measured and memory.peak
+
+
+def scenario(form, variant, disturb, on=(1,), ladder=None, **options):
+    """`disturb` makes a context from the undisturbed run's peak, which is measured only for long samples."""
+    undisturbed, peak = undisturbed_run(variant, options.get("time", 0) >= 64, **options)
+    options.update({"ladder": ladder} if ladder else {})
+    outcome = train(form, variant, disturb(peak) if dist.get_rank() in on else nothing(), **options)
     names = {"moved": "undisturbed", "losses": "undisturbed losses", "collectives": "undisturbed collectives"}
     return {**outcome, **{name: undisturbed[key] for key, name in names.items()}}
 
@@ -232,7 +239,7 @@ def the_rest():
 def three_ranks():
     yield "two of three", scenario("decorator", "window", injected(above=3), on=(0, 2))
     yield "all, each its own way", scenario("attempts", None, injected(above=2 + 2 * dist.get_rank()), on=(0, 1, 2))
-    points = random.Random(dist.get_rank()).sample(range(12_000), 15)
+    points = random.Random(dist.get_rank()).sample(range(0, 12_000, 37), 40)
     small = {"steps": 200, "rows": 3, "time": 2, "width": 4}
     yield "random schedule", scenario("decorator", "gather", failing_at(*points), on=(0, 1, 2), **small)
 
