@@ -106,7 +106,7 @@ def report(tensors, rows, rounds, parallel=None):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--rounds", type=int, default=150)
+    parser.add_argument("--rounds", type=int, default=300)
     rounds = parser.parse_args().rounds
     if "RANK" in os.environ:
         if DEVICE == "cuda":

@@ -48,10 +48,10 @@ class SyncedNorm(nn.Module):
 
 
 class FailInside(FailAt):
-    """Fails the first allocation that the named function makes, from that step on."""
+    """Fails the first and third allocations that the named function makes, from that step on."""
 
     def __init__(self, function, step):
-        super().__init__([0])
+        super().__init__([0, 2])
         self.function, self.step = function, step
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
@@ -65,6 +65,8 @@ def build(variant, width):
     if variant == "buffers":
         model.register_buffer("table", torch.full((3,), float(dist.get_rank())))
         model.register_buffer("other", torch.ones(2))
+        for name in ("count", "total"):
+            model.register_buffer(name, torch.tensor(dist.get_rank()))
     if variant == "synced norm":
         model.blocks[1].norm = SyncedNorm(width)
     if variant == "unused":

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -63,6 +64,24 @@ def around_forward(ddp: Any, before: Callable[..., Any], after: Callable[..., An
         shadow(ddp, "_pre_forward", lambda *args, **kwargs: before(real_before, args, kwargs)),
         shadow(ddp, "_post_forward", lambda output: after(real_after, output)),
     ]
+
+
+def around_buffer_broadcast(ddp: Any, around: Callable[[Callable[[], None], bool], None]) -> Undo:
+    """Broadcast each dtype by itself, as DDP does inside. `around` is also told whether that takes one collective."""
+    real = ddp._distributed_broadcast_coalesced
+
+    def by_dtype(tensors: list[torch.Tensor], bucket_size: int, *source: Any) -> None:
+        groups: dict[Any, list[torch.Tensor]] = {}
+        for tensor in tensors:
+            groups.setdefault((tensor.dtype, tensor.device), []).append(tensor)
+        for group in groups.values():
+            around(functools.partial(real, group, bucket_size, *source), sum(t.nbytes for t in group) < bucket_size)
+
+    return shadow(ddp, "_distributed_broadcast_coalesced", by_dtype)
+
+
+def may_rebuild_buckets(ddp: Any) -> bool:
+    return not ddp._has_rebuilt_buckets and (ddp.static_graph or not ddp.find_unused_parameters)
 
 
 def reduce_gradients(ddp: Any, parameters: list[torch.Tensor], armed: bool) -> None:

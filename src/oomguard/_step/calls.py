@@ -13,7 +13,13 @@ import torch
 from torch import nn
 
 from oomguard._internals.autograd import next_node_number
-from oomguard._internals.distributed import has_fixed_schedule, is_ddp, is_distributed
+from oomguard._internals.distributed import (
+    around_buffer_broadcast,
+    has_fixed_schedule,
+    is_ddp,
+    is_distributed,
+    may_rebuild_buckets,
+)
 from oomguard._internals.modules import Call, divert_calls, eagerly, is_compiled, own_buffers
 from oomguard._memory.errors import classify
 from oomguard._memory.retry import RetryOperators, retrying
@@ -92,9 +98,21 @@ class ModelCalls:
         return id(module) == self._first_root and all(not its or not stepped.isdisjoint(its) for its in models)
 
     def _prepare_replica(self, ddp: nn.Module, prepare: Callable[[], Any]) -> Any:
-        # Broadcasting buffers and building the buckets again take collectives, and must not be left half done.
-        with RetryOperators(self.step.recovery.relieve):
-            prepared = prepare()
+        """Building the buckets again and broadcasting buffers take collectives, so neither may be left half done."""
+        relieve = self.step.recovery.relieve
+
+        def broadcast(run: Callable[[], None], is_one_collective: bool) -> None:
+            if is_one_collective:  # it allocates before it sends, so it can be run again without a dispatch mode
+                return retrying(run, relieve)
+            with RetryOperators(relieve):
+                return run()
+
+        undo = around_buffer_broadcast(ddp, broadcast)
+        try:
+            with RetryOperators(relieve) if may_rebuild_buckets(ddp) else nullcontext():
+                prepared = prepare()
+        finally:
+            undo()
         if self.step.attempt is not None and (stateful := [member for member in ddp.modules() if own_buffers(member)]):
             first_call = self.step.replicas.calls[ddp] == 1
             self.step.attempt.note_buffers(stateful, replacing=first_call)  # now they are rank 0's
