@@ -80,6 +80,7 @@ class ModelCalls:
             self.step.commit()  # it ties its first reduction to the outputs of this very call
         repeating = self.step.attempt is not None and self.step.attempt.repeats
         undos = self.step.replicas.install(module, repeating, functools.partial(self._prepare_replica, module))
+        undos.append(around_buffer_broadcast(module, self._broadcast_buffers))
         undos.append(
             divert_calls(module.get_submodule("module"), functools.partial(self._run_model, known), outermost=True)
         )
@@ -97,22 +98,17 @@ class ModelCalls:
         models = [[id(p) for p in known.parameters if p.requires_grad] for known in self.job.models.known.values()]
         return id(module) == self._first_root and all(not its or not stepped.isdisjoint(its) for its in models)
 
+    def _broadcast_buffers(self, run: Callable[[], None], is_one_collective: bool) -> None:
+        """A broadcast must not be left half done, nor any of its collectives repeated."""
+        if is_one_collective:  # it allocates before it sends, so it can be run again without a dispatch mode
+            return retrying(run, self.step.recovery.relieve)
+        with RetryOperators(self.step.recovery.relieve):
+            return run()
+
     def _prepare_replica(self, ddp: nn.Module, prepare: Callable[[], Any]) -> Any:
-        """Building the buckets again and broadcasting buffers take collectives, so neither may be left half done."""
-        relieve = self.step.recovery.relieve
-
-        def broadcast(run: Callable[[], None], is_one_collective: bool) -> None:
-            if is_one_collective:  # it allocates before it sends, so it can be run again without a dispatch mode
-                return retrying(run, relieve)
-            with RetryOperators(relieve):
-                return run()
-
-        undo = around_buffer_broadcast(ddp, broadcast)
-        try:
-            with RetryOperators(relieve) if may_rebuild_buckets(ddp) else nullcontext():
-                prepared = prepare()
-        finally:
-            undo()
+        # Building the buckets again takes collectives, and must not be left half done.
+        with RetryOperators(self.step.recovery.relieve) if may_rebuild_buckets(ddp) else nullcontext():
+            prepared = prepare()
         if self.step.attempt is not None and (stateful := [member for member in ddp.modules() if own_buffers(member)]):
             first_call = self.step.replicas.calls[ddp] == 1
             self.step.attempt.note_buffers(stateful, replacing=first_call)  # now they are rank 0's
