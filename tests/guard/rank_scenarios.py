@@ -179,10 +179,10 @@ def undisturbed_run(variant, measured, **options):
         return train("plain", variant, nothing(), **options), measured and memory.peak
 
 
-def scenario(form, variant, disturb, on=(1,), ladder=None, **options):
-    """`disturb` makes a context from the undisturbed run's peak, which is measured only for long samples."""
-    undisturbed, peak = undisturbed_run(variant, options.get("time", 0) >= 64, **options)
-    options.update({"ladder": ladder} if ladder else {})
+def scenario(form, variant, disturb, on=(1,), **options):
+    """`disturb` makes a context from the undisturbed run's peak. Measuring is slow, so only `Limited` gets one."""
+    job = {name: value for name, value in options.items() if name != "ladder"}
+    undisturbed, peak = undisturbed_run(variant, isinstance(disturb, Limited), **job)
     outcome = train(form, variant, disturb(peak) if dist.get_rank() in on else nothing(), **options)
     names = {"moved": "undisturbed", "losses": "undisturbed losses", "collectives": "undisturbed collectives"}
     return {**outcome, **{name: undisturbed[key] for key, name in names.items()}}
@@ -192,8 +192,12 @@ def injected(**where):
     return lambda _: inject_oom(**where)
 
 
-def limited(share):
-    return lambda peak: limit_memory(int(peak * share))
+class Limited:
+    def __init__(self, share):
+        self.share = share
+
+    def __call__(self, peak):
+        return limit_memory(int(peak * self.share))
 
 
 def failing_at(*points):
@@ -205,8 +209,8 @@ def forms():
         for phase in ("forward", "backward", "optimizer"):
             for step in (0, 3) if form == "decorator" else (2,):
                 yield f"{form}, {phase}, step {step}", scenario(form, None, injected(step=step, phase=phase))
-        yield f"{form}, byte limit", scenario(form, None, limited(0.5), ladder="exact", time=64)
-        yield f"{form}, gather", scenario(form, "gather", limited(0.6), ladder="exact", time=64)
+        yield f"{form}, byte limit", scenario(form, None, Limited(0.5), ladder="exact", time=64)
+        yield f"{form}, gather", scenario(form, "gather", Limited(0.6), ladder="exact", time=64)
 
 
 def variants():
@@ -214,13 +218,13 @@ def variants():
         # Spread over the operators of the first three steps, so that many fall in the middle of backward.
         for point in (12, 50, 125, 190):
             yield f"{variant}, operator {point}", scenario("decorator", variant, failing_at(point))
-        yield f"{variant}, byte limit", scenario("decorator", variant, limited(0.6), ladder="exact", time=64)
+        yield f"{variant}, byte limit", scenario("decorator", variant, Limited(0.6), ladder="exact", time=64)
 
 
 def the_rest():
     if hasattr(torch.cpu.Stream, "record_event"):  # or FSDP2 itself doesn't run on a CPU
-        yield "fsdp", scenario("decorator", "fsdp", limited(0.6), time=64)
-        yield "fsdp, one sample", scenario("decorator", "fsdp", limited(0.75), rows=1, time=512)
+        yield "fsdp", scenario("decorator", "fsdp", Limited(0.6), time=64)
+        yield "fsdp, one sample", scenario("decorator", "fsdp", Limited(0.75), rows=1, time=512)
         yield "fsdp, backward", scenario("attempts", "fsdp", injected(step=1, phase="backward"), on=(0,))
     yield "bucket views", scenario("decorator", None, lambda _: limit_memory(int(4.6 * weight_bytes())), **TIGHT)
     for rung in ("8bit", "paged"):
